@@ -1,0 +1,16 @@
+"""Rotation of the channel pairs (0, 1), (2, 3), ..."""
+
+import torch
+from torch import Tensor
+
+
+def turn(x: Tensor, angle: Tensor) -> Tensor:
+    """Multiply each pair on the last axis of `x` by [[cos, −sin], [sin, cos]]."""
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    cos, sin = angle.cos(), angle.sin()
+    return torch.stack([cos * even - sin * odd, sin * even + cos * odd], -1).flatten(-2)
+
+
+def turn_rows(matrix: Tensor, angle: Tensor) -> Tensor:
+    """R M, for M [..., D, m] and angles [..., D/2]."""
+    return turn(matrix.mT, angle.unsqueeze(-2)).mT
