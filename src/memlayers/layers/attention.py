@@ -1,0 +1,133 @@
+"""Causal softmax attention with rotary positions, for baselines and hybrids."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from memlayers.layers.linear import Linear, widen
+from memlayers.layers.recurrence import rotary_frequencies
+from memlayers.layers.sequences import Sequences, check_hidden, require
+from memlayers.layers.state import AttentionState, LayerOutput, check_state
+
+QUERY_BLOCK = 2048  # queries under one mask, so that memory stays linear in the length
+
+
+class Attention(nn.Module):
+    """Called as `MemoryLayer` is. Its state grows with every token."""
+
+    def __init__(self, hidden_size: int, head_dim: int = 64, rotary_base: float = 1e4) -> None:
+        super().__init__()
+        if head_dim <= 0 or head_dim % 2 or hidden_size % head_dim:
+            raise ValueError(
+                f"Attention's head size must be even and divide hidden_size {hidden_size}, "
+                f"got {head_dim}."
+            )
+        self.hidden_size, self.head_dim, self.rotary_base = hidden_size, head_dim, rotary_base
+        self.num_heads = hidden_size // head_dim
+        self.in_proj = Linear(hidden_size, 3 * hidden_size)  # q, k, v
+        self.out_proj = Linear(hidden_size, hidden_size)
+
+    def forward(
+        self,
+        x: Tensor,
+        state: AttentionState | None = None,
+        attention_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        sequences: Sequences | None = None,
+        return_state: bool = True,
+    ) -> LayerOutput:
+        check_hidden(x, self.hidden_size)
+        if sequences is None:
+            sequences = Sequences.of(x, attention_mask, cu_seqlens, position_ids)
+        if sequences.packed:
+            _check_pack(sequences, holds_state=return_state or state is not None)
+        if state is not None:
+            seen = state[0].shape[2]
+            shape = (x.shape[0], self.num_heads, seen, self.head_dim)
+            check_state(state, AttentionState, [shape, shape, (x.shape[0], seen)])
+
+        qkv = self.in_proj(sequences.clear_padding(x))
+        q, k, v = qkv.unflatten(-1, (3, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4)
+        # Tokens attend within their group: a sequence, or the padding.
+        real = sequences.real
+        group = sequences.index if sequences.packed else real
+        positions = _positions(sequences)
+        if state is not None:
+            positions = positions + state.real.sum(1, keepdim=True)
+        q, k = self._rotate(q, k, positions)
+        if state is not None:
+            k = torch.cat([state.keys.to(k.dtype), k], 2)
+            v = torch.cat([state.values.to(v.dtype), v], 2)
+            group = real = torch.cat([state.real, real], 1)
+
+        if x.shape[1] == 0:
+            y = q
+        elif sequences.are_rows and state is None:
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        else:
+            y = _attend_in_blocks(q, k, v, group)
+        hidden = self.out_proj(y.transpose(1, 2).flatten(2))
+        state = AttentionState(k, v.contiguous(), real) if return_state else None
+        return LayerOutput(hidden, state, widen(x.new_zeros(())))
+
+    def _rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Turn channels (i, i + D/2) by each token's position."""
+        like = widen(q.new_zeros(()))
+        frequencies = rotary_frequencies(self.head_dim // 2, self.rotary_base, like)
+        angle = positions[:, None, :, None] * frequencies
+        cos, sin = angle.cos(), angle.sin()
+
+        def turn(x: Tensor) -> Tensor:
+            first, second = x.chunk(2, -1)
+            turned = [first * cos - second * sin, first * sin + second * cos]
+            return torch.cat(turned, -1).to(x.dtype)
+
+        return turn(q), turn(k)
+
+
+def _check_pack(sequences: Sequences, holds_state: bool) -> None:
+    if holds_state:
+        raise ValueError(
+            "Attention keeps no state for packed sequences. Give each its own padded row, "
+            "or pass return_state=False (use_cache=False to a model)."
+        )
+    if sequences.index.shape[0] > 1 and sequences.index.shape[1] > 0:
+        last = sequences.index.masked_fill(~sequences.real, -1).amax(1)
+        require(
+            (sequences.index[1:].amin(1) > last[:-1]).all(),
+            "Attention needs cu_seqlens to have a border at the start of every row.",
+        )
+
+
+def _positions(sequences: Sequences) -> Tensor:
+    """[B, T], the number of real tokens before each in its sequence."""
+    real = sequences.real.long()
+    before = real.cumsum(1) - real
+    if not sequences.packed:
+        return before
+    starts = before.new_zeros(sequences.total + 1).scatter_reduce(
+        0, sequences.index.flatten(), before.flatten(), "amin", include_self=False
+    )
+    return before - starts[sequences.index]
+
+
+def _attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, group: Tensor) -> Tensor:
+    """The queries are the last of the tokens that `k`, `v` and `group` describe."""
+    if q.shape[2] <= QUERY_BLOCK:
+        return _attend(q, k, v, group)
+    blocks, end = [], k.shape[2] - q.shape[2]
+    for queries in q.split(QUERY_BLOCK, 2):
+        end += queries.shape[2]
+        inputs = (queries, k[:, :, :end], v[:, :, :end], group[:, :end])
+        # The backward builds each mask again; saved, together they would be quadratic.
+        blocks.append(checkpoint(_attend, *inputs, use_reentrant=False, preserve_rng_state=False))
+    return torch.cat(blocks, 2)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, group: Tensor) -> Tensor:
+    past = k.shape[2] - q.shape[2]
+    visible = (group[:, past:, None] == group[:, None, :]).tril(past)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=visible[:, None])

@@ -1,0 +1,119 @@
+"""From a token's projections to the arguments of an op: the dynamics and the write rule."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from memlayers import ops
+from memlayers.layers.config import LayerConfig
+from memlayers.layers.linear import Linear, widen
+
+STEP_RANGE = (1e-3, 1e-1)  # of the decay's step size at the start
+RATE_RANGE = (1e-2, 16.0)  # of its rate
+MIN_PROCESS_VAR = 1e-4
+# These give ℓ² ≈ 0.05 and r² ≈ 2. Unvisited directions pile up process noise, so with r² near ℓ²
+# almost every write would start as a full overwrite.
+NOISE_BIAS, WRITE_BIAS = -3.0, -3.8
+MAX_WRITE_LOGIT = 30.0  # keeps r² positive and finite; the write is all or nothing long before
+
+
+class Dynamics(nn.Module):
+    """A of M̄ = A M. A learned decay is exp(−rate · step), where the step depends on the token."""
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.kind, self.heads = config.dynamics, config.num_heads
+        self.widths: dict[str, int] = {}  # of the projections that it reads
+        channels, rank = config.num_heads * config.head_dim, config.dynamics_rank
+        if self.kind in ("identity", "fixed"):
+            return
+        per_channel = self.kind == "diagonal"
+        self.widths["decay"] = rank if per_channel else self.heads
+        self.A_log = nn.Parameter(torch.empty(self.heads))
+        self.dt_bias = nn.Parameter(torch.empty(channels if per_channel else self.heads))
+        if per_channel:
+            self.decay_proj = Linear(rank, channels)
+        if self.kind == "rotation":
+            self.widths["angle"] = rank
+            self.angle_proj = Linear(rank, channels // 2)
+            self.angle_bias = nn.Parameter(torch.empty(channels // 2))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        if not self.widths:
+            return
+        self.A_log.copy_(torch.empty_like(widen(self.A_log)).uniform_(*RATE_RANGE).log())
+        step = torch.empty_like(widen(self.dt_bias)).uniform_(*map(math.log, STEP_RANGE)).exp()
+        self.dt_bias.copy_(step.expm1().log())  # the inverse of softplus
+        if self.kind == "rotation":
+            pairs = self.angle_bias.shape[0] // self.heads
+            self.angle_bias.copy_(rotary_frequencies(pairs, 1e4, step).repeat(self.heads))
+
+    def forward(self, parts: dict[str, Tensor], v: Tensor) -> tuple[dict[str, Tensor], Any]:
+        """The op's `log_decay` and `angle`, and the step size if there is one."""
+        if self.kind == "identity":
+            return {}, None
+        if self.kind == "fixed":  # RetNet's: 1 − 2⁻⁵, 1 − 2⁻⁶, ...
+            dtype = torch.promote_types(v.dtype, torch.float32)
+            head = torch.arange(self.heads, device=v.device, dtype=dtype)
+            return {"log_decay": torch.log1p(-torch.exp2(-5 - head)).expand(v.shape[:3])}, None
+
+        rate = widen(self.A_log).exp()
+        if self.kind == "diagonal":
+            step = F.softplus(widen(self.decay_proj(parts["decay"])) + self.dt_bias)
+            return {"log_decay": -rate[:, None] * step.unflatten(-1, (self.heads, -1))}, None
+        step = F.softplus(widen(parts["decay"]) + self.dt_bias)
+        dynamics = {"log_decay": -rate * step}
+        if self.kind == "rotation":
+            angle = widen(self.angle_proj(parts["angle"])) + self.angle_bias
+            dynamics["angle"] = angle.unflatten(-1, (self.heads, -1))
+        return dynamics, step
+
+
+def rotary_frequencies(pairs: int, base: float, like: Tensor) -> Tensor:
+    """Radians a token for each pair of channels, from 1 down toward 1 / base."""
+    return base ** -(torch.arange(pairs, device=like.device, dtype=like.dtype) / pairs)
+
+
+class WriteRule(nn.Module):
+    """w and e of M = M̄ + w eᵀ. Runs the op."""
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.widths: dict[str, int] = {}  # of the projections that it reads
+        if config.rule == "delta":
+            self.widths = {"write": config.num_heads}
+        if config.rule == "bayesian":
+            self.widths = {"write": config.num_heads * config.noise_groups}
+            self.widths["noise"] = config.num_heads
+            self.write_bias = nn.Parameter(torch.empty(self.widths["write"]))
+            self.noise_bias = nn.Parameter(torch.empty(self.widths["noise"]))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.config.rule == "bayesian":
+            nn.init.constant_(self.write_bias, WRITE_BIAS)
+            nn.init.constant_(self.noise_bias, NOISE_BIAS)
+
+    def forward(
+        self, qkv: list[Tensor], parts: dict[str, Tensor], step: Tensor | None, **common: Any
+    ) -> tuple[Any, ...]:
+        config, (q, k, v) = self.config, qkv
+        if config.rule == "additive":
+            return ops.additive(q, k, v, step if config.step_weight else None, **common)
+        write = widen(parts["write"])
+        if config.rule == "delta":
+            return ops.delta(q, k, v, write.sigmoid(), **common)
+
+        # With unit keys and no carry, r² = ℓ² exp(−b) is the delta rule at the rate sigmoid(b).
+        process_var = MIN_PROCESS_VAR + F.softplus(widen(parts["noise"]) + self.noise_bias)
+        write = (write + self.write_bias).clamp(-MAX_WRITE_LOGIT, MAX_WRITE_LOGIT)
+        obs_var = process_var[..., None] * (-write).exp().unflatten(-1, (config.num_heads, -1))
+        if config.carry < 1:
+            common["log_carry"] = math.log(config.carry) if config.carry else -math.inf
+        return ops.bayesian(q, k, v, process_var, obs_var, config.prior_var, **common)

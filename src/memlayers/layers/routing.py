@@ -1,0 +1,122 @@
+"""The router, and the order of rows that makes each memory's tokens one packed call.
+
+A token becomes one *row* for each memory that it visits. Rows are sorted by memory, then sequence,
+then time, with padding last. So each memory is one slab of a grouped product, and each
+(memory, sequence) pair one *segment* of the convolution and the recurrence. All shapes are static.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from memlayers.layers.config import LayerConfig
+from memlayers.layers.linear import INIT_STD, widen
+from memlayers.layers.sequences import Sequences
+
+
+class Route(NamedTuple):
+    """Where each token goes. A token has one slot for each memory that it visits."""
+
+    scores: Tensor  # [tokens, num_memories]
+    memories: Tensor  # [tokens, slots], the shared memory last
+    weights: Tensor  # [tokens, slots], of each read in the mixture
+
+
+class Segments(NamedTuple):
+    """The rows' order. Segment e · N + n holds what memory e sees of sequence n."""
+
+    cu_seqlens: Tensor  # [E · N + 1]; rows past the last entry are padding
+    segment: Tensor  # [rows]; padding counts as the last segment
+    slots: int
+    order: Tensor | None  # [rows], each row's place in [tokens, slots]; None if nothing moves
+    inverse: Tensor | None
+
+    @classmethod
+    def of(cls, sequences: Sequences, route: Route | None, total_memories: int) -> "Segments":
+        segment, total = sequences.index.flatten(), total_memories * sequences.total
+        slots, order, inverse = 1, None, None
+        if route is not None:
+            slots = route.memories.shape[1]
+            segment = route.memories * sequences.total + segment[:, None]
+            segment = segment.masked_fill(~sequences.real.reshape(-1, 1), total).flatten()
+        if route is not None or sequences.masked:
+            # A radix sort takes half as long on 32-bit keys.
+            segment, order = segment.int().sort(stable=True)
+            places = torch.arange(order.shape[0], device=order.device)
+            inverse = torch.empty_like(order).scatter(0, order, places)
+        starts = torch.arange(total + 1, device=segment.device, dtype=segment.dtype)
+        cu_seqlens = torch.searchsorted(segment.contiguous(), starts, out_int32=True)
+        return cls(cu_seqlens, segment.clamp(max=total - 1), slots, order, inverse)
+
+    def to_rows(self, x: Tensor) -> Tensor:
+        """[tokens, ...] to [rows, ...]."""
+        if self.order is None:
+            return x
+        return _Shuffle.apply(x, self.order // self.slots, self.inverse, self.slots)
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        """[rows, ...] to [tokens, slots, ...]."""
+        if self.order is not None:
+            x = _Shuffle.apply(x, self.inverse, self.order, 1)
+        return x.unflatten(0, (x.shape[0] // self.slots, self.slots))
+
+
+class _Shuffle(torch.autograd.Function):
+    """x[index], where each row is taken `copies` times.
+
+    The backward is a gather too. Autograd's own would add with atomics, in no fixed order.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, inverse: Tensor, copies: int) -> Tensor:
+        ctx.save_for_backward(inverse)
+        ctx.copies = copies
+        return x.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        grad = grad.index_select(0, ctx.saved_tensors[0])
+        if ctx.copies > 1:
+            grad = grad.unflatten(0, (grad.shape[0] // ctx.copies, ctx.copies)).sum(1)
+        return grad, None, None, None
+
+
+class Router(nn.Module):
+    """Sends each token to its top-k memories, and to the shared one."""
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.weight = nn.Parameter(torch.empty(config.num_memories, config.hidden_size))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=INIT_STD)
+
+    def forward(self, x: Tensor) -> Route:
+        # Rounding the logits to 16 bits would make ties common.
+        with torch.autocast(x.device.type, enabled=False):
+            x = widen(x)
+            logits = F.linear(x, self.weight.to(x.dtype))
+        top, memories = logits.topk(self.config.top_k)
+        weights = top.softmax(-1)  # the top scores, renormalised
+        if self.config.shared_memory:
+            memories = F.pad(memories, (0, 1), value=self.config.num_memories)
+            weights = F.pad(weights, (0, 1), value=1.0)
+        return Route(logits.softmax(-1), memories, weights)
+
+
+def balance_loss(route: Route, segments: Segments, sequences: Sequences) -> Tensor:
+    """E · Σᵢ fᵢ pᵢ of each sequence, averaged by real tokens.
+
+    A sequence's length times pᵢ is the sum of its tokens' scores, so this is one sum over tokens.
+    """
+    num_memories = route.scores.shape[1]
+    visits = segments.cu_seqlens.diff().view(-1, sequences.total)[:num_memories].T
+    index = sequences.index.flatten()
+    lengths = index.new_zeros(sequences.total + 1).scatter_add(0, index, torch.ones_like(index))
+    # The extra row of zeros is the padding's.
+    shares = F.pad(visits, (0, 0, 0, 1)).to(route.scores.dtype) / lengths.clamp(min=1)[:, None]
+    return num_memories * (shares[index] * route.scores).sum() / lengths[:-1].sum().clamp(min=1)

@@ -1,0 +1,140 @@
+"""The decoder with an output head: the loss, and the hooks that `generate` needs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+
+from memlayers.layers import Sequences
+from memlayers.layers.linear import Linear, widen
+from memlayers.model.cache import MemoryCache
+from memlayers.model.config import MemoryConfig
+from memlayers.model.decoder import MemoryModel, MemoryPreTrainedModel
+
+IGNORE = -100
+
+
+@dataclass
+class CausalLMOutput(CausalLMOutputWithPast):
+    """`loss` is `lm_loss` plus `config.balance_weight` times `balance_loss`."""
+
+    lm_loss: Tensor | None = None
+    balance_loss: Tensor | None = None
+
+
+class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
+    accepts_loss_kwargs = True  # Trainer then passes `num_items_in_batch`
+
+    def __init__(self, config: MemoryConfig) -> None:
+        super().__init__(config)
+        self.model = MemoryModel(config)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: MemoryCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        cu_seqlens: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        logits_to_keep: int = 0,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> CausalLMOutput:
+        """Predict each next token.
+
+        Args:
+            attention_mask: [B, cached + T], zero at padding.
+            position_ids: [B, T]. They only mark where documents start, by restarting.
+            cu_seqlens: The documents' borders in the flattened batch, on the device, perhaps
+                padded with empty ones. Unlike `position_ids`, they cost no wait on the host.
+            labels: [B, T], not shifted; −100 is ignored, and so is each document's first token.
+            use_cache: By default, true if a cache is given, or in evaluation without labels or packs.
+            logits_to_keep: Project only this many last tokens; 0 is all.
+            num_items_in_batch: The targets in a whole accumulated batch. The losses are then this
+                call's share of that batch's.
+        """
+        if labels is not None and use_cache is None and past_key_values is None:
+            use_cache = False
+        decoded = self.model(
+            input_ids,
+            attention_mask,
+            position_ids,
+            past_key_values,
+            inputs_embeds,
+            use_cache,
+            cu_seqlens,
+            output_hidden_states,
+            return_dict=True,
+        )
+        logits = self.lm_head(decoded.last_hidden_state[:, -logits_to_keep:])
+        loss, lm_loss, balance_loss = None, None, decoded.balance_loss
+        if labels is not None:
+            if labels.shape != logits.shape[:2]:
+                raise ValueError(
+                    f"labels must have shape {list(logits.shape[:2])}, got {list(labels.shape)}."
+                )
+            targets = _next_tokens(labels.to(logits.device), decoded.sequences).flatten()
+            count = (targets != IGNORE).sum()
+            if num_items_in_batch is None:
+                num_items_in_batch = count.clamp(min=1)
+            else:
+                balance_loss = balance_loss * count / num_items_in_batch
+            total = F.cross_entropy(widen(logits).flatten(0, 1), targets, reduction="sum")
+            lm_loss = total / num_items_in_batch
+            loss = lm_loss + self.config.balance_weight * balance_loss
+        return CausalLMOutput(
+            loss=loss,
+            logits=logits,
+            past_key_values=decoded.past_key_values,
+            hidden_states=decoded.hidden_states,
+            lm_loss=lm_loss,
+            balance_loss=balance_loss,
+        )
+
+    def _prepare_cache_for_generation(
+        self, generation_config: GenerationConfig, model_kwargs: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if generation_config.cache_implementation is not None:
+            raise ValueError("This model has its own cache: leave cache_implementation unset.")
+        if model_kwargs.get("past_key_values") is not None:
+            if not generation_config.use_cache:
+                raise ValueError("past_key_values cannot be continued with use_cache=False.")
+            super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
+        elif generation_config.use_cache:
+            model_kwargs["past_key_values"] = MemoryCache()
+
+    def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        cache, new_tokens = kwargs.get("past_key_values"), kwargs.get("next_sequence_length")
+        if isinstance(cache, MemoryCache) and cache.states:
+            if new_tokens is not None and new_tokens <= 0:
+                raise ValueError(
+                    f"The cache has seen {cache.seen_tokens} tokens. Give generate those tokens "
+                    "and at least one more."
+                )
+            # `generate` repeats each prompt for its beams or samples, but not a given cache.
+            repeats, remainder = divmod(input_ids.shape[0], cache.batch_size)
+            if repeats > 1 and not remainder:
+                cache.batch_repeat_interleave(repeats)
+        inputs = super().prepare_inputs_for_generation(input_ids, *args, **kwargs)
+        inputs.pop("position_ids", None)  # they never restart here, and finding that out is a wait
+        return inputs
+
+
+def _next_tokens(labels: Tensor, sequences: Sequences) -> Tensor:
+    """Each token's target: the next label, if that belongs to the same sequence."""
+    continues = sequences.real[:, 1:] & (sequences.index[:, 1:] == sequences.index[:, :-1])
+    targets = torch.full_like(labels, IGNORE, dtype=torch.long)
+    targets[:, :-1] = labels[:, 1:].long().masked_fill(~continues, IGNORE)
+    return targets

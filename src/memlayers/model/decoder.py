@@ -1,0 +1,174 @@
+"""The one decoder: embeddings, then blocks of a mixer and an MLP, then a norm."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.utils import can_return_tuple
+
+from memlayers.layers import Attention, MemoryLayer, Sequences
+from memlayers.layers.linear import INIT_STD, Linear
+from memlayers.layers.state import State
+from memlayers.model.cache import MemoryCache
+from memlayers.model.config import ATTENTION, MemoryConfig
+
+
+@dataclass
+class DecoderOutput(BaseModelOutputWithPast):
+    balance_loss: Tensor | None = None  # unweighted, averaged over the routed layers
+    sequences: Sequences | None = None
+
+
+class MLP(nn.Module):
+    """SwiGLU."""
+
+    def __init__(self, config: MemoryConfig) -> None:
+        super().__init__()
+        self.in_proj = Linear(config.hidden_size, 2 * config.intermediate_size)  # gate, then up
+        self.out_proj = Linear(config.intermediate_size, config.hidden_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.in_proj(x).chunk(2, -1)
+        return self.out_proj(F.silu(gate) * up)
+
+
+class Block(GradientCheckpointingLayer):
+    """A pure function of its inputs, so running it again for a checkpoint changes nothing."""
+
+    def __init__(self, config: MemoryConfig, mixer: str) -> None:
+        super().__init__()
+        self.mixer_norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.mixer: MemoryLayer | Attention
+        if mixer == ATTENTION:
+            assert config.attention_head_dim is not None
+            self.mixer = Attention(
+                config.hidden_size, config.attention_head_dim, config.rotary_base
+            )
+        else:
+            self.mixer = MemoryLayer(config.layer_config(mixer))
+        self.mlp_norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp = MLP(config)
+
+    def forward(
+        self, x: Tensor, state: State | None, sequences: Sequences, return_state: bool, backend: str
+    ) -> tuple[Tensor, Tensor, State | None]:
+        options = {"backend": backend} if isinstance(self.mixer, MemoryLayer) else {}
+        mixed = self.mixer(
+            self.mixer_norm(x), state, sequences=sequences, return_state=return_state, **options
+        )
+        x = x + mixed.hidden
+        return x + self.mlp(self.mlp_norm(x)), mixed.balance_loss, mixed.state
+
+
+class MemoryPreTrainedModel(PreTrainedModel):
+    config: MemoryConfig
+    config_class = MemoryConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["Block"]  # noqa: RUF012
+    _is_stateful = True  # so `generate` refuses assisted decoding, which has to roll back
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        """Start each module as it starts itself, but keep whatever a checkpoint supplied."""
+        own = list(module.parameters(recurse=False))
+        loaded = [weight for weight in own if getattr(weight, "_is_hf_initialized", False)]
+        if len(loaded) == len(own):
+            return
+        kept = [weight.clone() for weight in loaded]
+        if isinstance(module, nn.Embedding | nn.Linear):
+            nn.init.normal_(module.weight, std=INIT_STD)
+        else:
+            module.reset_parameters()  # type: ignore[operator]
+        for weight, values in zip(loaded, kept, strict=True):
+            weight.copy_(values)
+
+
+class MemoryModel(MemoryPreTrainedModel):
+    """The decoder without its output head. `MemoryForCausalLM` describes the arguments."""
+
+    def __init__(self, config: MemoryConfig) -> None:
+        super().__init__(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Block(config, mixer) for mixer in config.mixers)
+        self.norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.routed_layers = sum(
+            mixer != ATTENTION and config.layer_config(mixer).routed for mixer in config.mixers
+        )
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: MemoryCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        cu_seqlens: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+    ) -> DecoderOutput:
+        x, cache = self._embed(input_ids, inputs_embeds), past_key_values
+        states = self._states(cache)
+        seen = 0 if cache is None else cache.seen_tokens
+        if attention_mask is not None:
+            if attention_mask.shape != (x.shape[0], seen + x.shape[1]):
+                raise ValueError(
+                    f"attention_mask must cover the {seen} cached and {x.shape[1]} new tokens of "
+                    f"{x.shape[0]} rows, got shape {list(attention_mask.shape)}."
+                )
+            attention_mask = attention_mask[:, seen:]
+        sequences = Sequences.of(x, attention_mask, cu_seqlens, position_ids)
+        if use_cache is None:
+            by_default = self.config.use_cache and not self.training and not sequences.packed
+            use_cache = cache is not None or by_default
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+
+        hidden_states, balance_losses = [], []
+        for index, block in enumerate(self.layers):
+            if output_hidden_states:
+                hidden_states.append(x)
+            x, loss, states[index] = block(
+                x, states[index], sequences, use_cache, self.config.backend
+            )
+            balance_losses.append(loss)
+        x = self.norm(x)
+
+        if use_cache:  # only now, so that an error in any layer leaves the cache as it was
+            cache = MemoryCache() if cache is None else cache
+            cache.states, cache.seen_tokens = states, seen + x.shape[1]
+        return DecoderOutput(
+            last_hidden_state=x,
+            past_key_values=cache if use_cache else None,
+            hidden_states=(*hidden_states, x) if output_hidden_states else None,
+            balance_loss=torch.stack(balance_losses).sum() / max(self.routed_layers, 1),
+            sequences=sequences,
+        )
+
+    def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Any:
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+        if input_ids is None:
+            return inputs_embeds
+        if input_ids.ndim != 2:
+            raise ValueError(f"input_ids must be [batch, time], got {list(input_ids.shape)}.")
+        return self.embed_tokens(input_ids)
+
+    def _states(self, cache: MemoryCache | None) -> list[Any]:
+        if cache is not None and not isinstance(cache, MemoryCache):
+            raise ValueError(f"past_key_values must be a MemoryCache, got {type(cache).__name__}.")
+        if cache is None or not cache.states:
+            return [None] * len(self.layers)
+        if len(cache.states) != len(self.layers):
+            raise ValueError(
+                f"The cache has {len(cache.states)} layers and this model {len(self.layers)}: "
+                "it comes from another model."
+            )
+        return list(cache.states)
