@@ -1,0 +1,3 @@
+from memlayers.cli import main
+
+main()

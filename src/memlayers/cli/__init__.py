@@ -1,0 +1,22 @@
+"""The `memlayers` command. Each subcommand imports torch only once it runs, so help is instant."""
+
+import typer
+
+from memlayers.cli.demo import demo
+from memlayers.cli.generate import generate
+from memlayers.cli.output import with_plain_errors
+from memlayers.cli.tokenize import tokenize
+from memlayers.cli.train import train
+
+app = typer.Typer(
+    help="Sequence layers with a fixed-size memory.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, train, generate, tokenize):
+    app.command()(with_plain_errors(command))
+
+
+def main() -> None:
+    app(prog_name="memlayers")

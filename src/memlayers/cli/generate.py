@@ -1,0 +1,54 @@
+"""`memlayers generate`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+# A model can spell any byte. These would be commands to the terminal, not text.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def generate(
+    folder: Annotated[Path, Argument(help="A trained model's folder.")],
+    prompt: Annotated[str, Argument(help="The text to continue.")],
+    max_tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 200,
+    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.8,
+    top_p: Annotated[float, Option(min=0, max=1, help="The share of probability kept.")] = 0.95,
+    seed: Annotated[int | None, Option(help="Makes the sample repeatable.")] = None,
+) -> None:
+    """Continue a prompt with a trained model, and print the text as it comes."""
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError(f"{folder}: holds no finished model (config.json is missing)")
+
+    import torch
+    from transformers import AutoModelForCausalLM, TextStreamer
+
+    import memlayers.model  # noqa: F401  (registers the model with the Auto classes)
+    from memlayers.training.tokenizer import load_tokenizer
+
+    class Printer(TextStreamer):
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            super().on_finalized_text(_CONTROL_CHARACTERS.sub("\ufffd", text), stream_end)
+
+    tokenizer = load_tokenizer(folder)
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
+    inputs = tokenizer(prompt, return_tensors="pt", split_special_tokens=True).to(device)
+    if not inputs["input_ids"].numel():
+        raise ValueError("the prompt is empty; give some text to continue")
+    if seed is None:
+        torch.seed()
+    else:
+        torch.manual_seed(seed)
+    sampling = {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
+    model.to(device).generate(
+        inputs["input_ids"],
+        attention_mask=inputs["attention_mask"],
+        max_new_tokens=max_tokens,
+        do_sample=bool(temperature),
+        pad_token_id=tokenizer.eos_token_id,
+        streamer=Printer(tokenizer, skip_special_tokens=True),
+        **sampling,
+    )

@@ -1,0 +1,1 @@
+"""Experiments: each trains or computes, and leaves figures and a plot."""

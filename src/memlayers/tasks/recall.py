@@ -1,0 +1,47 @@
+"""Associative recall: key-value pairs, then every key again in a new order."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from memlayers.tasks import IGNORED
+
+
+@dataclass(frozen=True)
+class RecallTask:
+    """Tokens below `symbols` are keys, and as many again are values. Each row has its own pairs."""
+
+    pairs: int
+    symbols: int
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.pairs <= self.symbols:
+            raise ValueError(f"pairs must be between 1 and {self.symbols}, got {self.pairs}")
+
+    @property
+    def vocab_size(self) -> int:
+        return 2 * self.symbols
+
+    def sample(self, rows: int, generator: torch.Generator | None = None) -> dict[str, Tensor]:
+        """`input_ids` and `labels`, each [rows, 4 · pairs]. Only the answers are labelled."""
+
+        def shuffled(count: int) -> Tensor:
+            return torch.rand(rows, count, generator=generator).argsort(1)
+
+        keys = shuffled(self.symbols)[:, : self.pairs]
+        # Values may repeat, so that earlier answers rule nothing out.
+        values = self.symbols + torch.randint(self.symbols, keys.shape, generator=generator)
+        stored = torch.stack([keys, values], dim=2)
+        asked = stored.take_along_dim(shuffled(self.pairs)[..., None], dim=1)
+        input_ids = torch.cat([stored, asked], dim=1).flatten(1)
+        answers = slice(2 * self.pairs + 1, None, 2)
+        labels = torch.full_like(input_ids, IGNORED)
+        labels[:, answers] = input_ids[:, answers]
+        return {"input_ids": input_ids, "labels": labels}
+
+
+def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
+    """The share of labelled tokens that the position before them ranks first."""
+    targets = labels[:, 1:]
+    return (logits[:, :-1].argmax(-1) == targets).sum() / (targets != IGNORED).sum()

@@ -1,0 +1,87 @@
+"""Saves and restores a trainer. A checkpoint is whole or absent, and fits any process count."""
+
+import shutil
+import signal
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
+
+from memlayers.training.loop import Trainer
+from memlayers.training.storage import publish, read_record, staging_path, write_record
+
+RECORD = "checkpoint.json"
+
+
+def save_checkpoint(trainer: Trainer, folder: Path) -> None:
+    """Adds a checkpoint to `folder`, and only then removes the earlier ones."""
+    path = folder / f"step-{trainer.step:09d}"
+    weights, moments = get_state_dict(trainer.model, trainer.optimizer)
+    _transfer(dcp.save, {"model": weights, "optimizer": moments}, staging_path(path))
+    if trainer.accelerator.is_main_process:
+        write_record(staging_path(path) / RECORD, {"step": trainer.step})
+        publish(path)
+        for earlier in set(folder.iterdir()) - {path}:
+            shutil.rmtree(earlier, ignore_errors=True)
+    trainer.accelerator.wait_for_everyone()
+
+
+def load_checkpoint(trainer: Trainer, path: Path) -> None:
+    trainer.step = read_record(path / RECORD)["step"]
+    weights, moments = get_state_dict(trainer.model, trainer.optimizer)
+    _transfer(dcp.load, {"model": weights, "optimizer": moments}, path)
+    set_state_dict(
+        trainer.model, trainer.optimizer, model_state_dict=weights, optim_state_dict=moments
+    )
+
+
+def save_model(trainer: Trainer, folder: Path) -> None:
+    """Writes a standard transformers model, gathered from all processes if it is sharded."""
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    weights = get_model_state_dict(trainer.model, options=options)
+    if trainer.accelerator.is_main_process:
+        for copy in trainer.model.all_tied_weights_keys:  # gathering has untied them
+            del weights[copy]
+        trainer.model.save_pretrained(folder, state_dict=weights)
+
+
+@contextmanager
+def stop_on_signals(trainer: Trainer) -> Iterator[None]:
+    """Turns Ctrl-C and SIGTERM into a request to stop. A second Ctrl-C stops at once."""
+
+    def request_stop(number: int, _frame: object) -> None:
+        if trainer.stop_requested and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        trainer.stop_requested = True
+
+    can_handle = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if can_handle else ()
+    previous = {number: signal.signal(number, request_stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _transfer(action: Callable[..., object], state: dict[str, Any], path: Path) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            warnings.filterwarnings("ignore", "Detected an existing checkpoint")
+            action(state, checkpoint_id=path)
+    except dcp.CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        raise OSError(f"{path}: could not {action.__name__} the checkpoint ({cause})") from error

@@ -1,0 +1,51 @@
+"""Finds the device and the other processes, and spreads a model over them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedType
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+
+def make_accelerator(**options: Any) -> Accelerator:
+    """Joins the processes that `torchrun` or `accelerate launch` started, if there are any."""
+    # The loop applies autocast itself: accelerate's would copy all logits to float32.
+    return Accelerator(cpu=not torch.accelerator.is_available(), mixed_precision="no", **options)
+
+
+def distribute(model: nn.Module, accelerator: Accelerator, shard: bool) -> nn.Module:
+    """The module to call: `model` on its device, under DDP or FSDP2 with several processes."""
+    shard = shard or accelerator.distributed_type == DistributedType.FSDP
+    if not shard or not accelerator.use_distributed:
+        return accelerator.prepare_model(model)
+    # accelerate ignores its FSDP plugin on CPUs. PyTorch's own call works alike on every device.
+    mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+    block_names = getattr(model, "_no_split_modules", None) or ()
+    for block in [module for module in model.modules() if type(module).__name__ in block_names]:
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model
+
+
+@contextmanager
+def gradient_exchange(module: nn.Module, enabled: bool) -> Iterator[None]:
+    """Lets DDP skip its exchange on all micro-batches but the last.
+
+    FSDP2 always exchanges, since holding back would keep whole gradients on every device.
+    """
+    if isinstance(module, DistributedDataParallel) and not enabled:
+        with module.no_sync():
+            yield
+    else:
+        yield
+
+
+def reshard(module: nn.Module) -> None:
+    """Frees the whole weights that FSDP2 keeps after a forward pass with no backward."""
+    if isinstance(module, FSDPModule):
+        module.reshard()

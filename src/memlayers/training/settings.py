@@ -1,0 +1,170 @@
+"""A run's settings: their defaults, and reading them from TOML and the command line."""
+
+import difflib
+import math
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin
+
+RECIPES = Path(__file__).parent / "recipes"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    train: list[str] = field(default_factory=list)
+    valid: list[str] = field(default_factory=list)  # default: the end of the training text
+    text_field: str = "text"
+    tokenizer: str | None = None  # default: learn a BPE of `vocab_size`
+    vocab_size: int = 8192
+    context: int = 2048
+    max_tokens: int | None = None  # where to stop reading
+
+    def __post_init__(self) -> None:
+        # 257 is every byte, and the end-of-text token.
+        _check_minimums("data", self, vocab_size=257, context=2, max_tokens=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings:
+    steps: int | None = None  # default: as many as `epochs` need
+    epochs: float = 1.0
+    batch_size: int = 8  # rows a step, over all processes
+    micro_batch_size: int | None = None  # the most rows that one process runs at once
+    learning_rate: float | None = None  # default: 1 / width, and at most 3e-3
+    warmup: float = 0.05  # as a share of the steps
+    final_learning_rate: float = 0.1  # as a share of the peak
+    weight_decay: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.95
+    max_grad_norm: float = 1.0
+    seed: int = 0
+    precision: Literal["auto", "bfloat16", "float32"] = "auto"
+    parallelism: Literal["ddp", "fsdp"] = "ddp"
+    activation_checkpointing: bool = False
+    compile: bool = False
+    log_every: int = 10
+    valid_every: int = 1000
+    save_every: int = 1000
+    tracker: Literal["none", "tensorboard", "wandb"] = "none"
+
+    def __post_init__(self) -> None:
+        _check_minimums("train", self, steps=1, batch_size=1, micro_batch_size=1)
+        _check_minimums("train", self, log_every=1, valid_every=1, save_every=1)
+        _check_minimums("train", self, weight_decay=0, seed=0)
+        for name in ("epochs", "learning_rate", "max_grad_norm"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ValueError(f"train.{name} must be a positive number, got {value}")
+        for name in ("warmup", "final_learning_rate", "beta1", "beta2"):
+            if not 0 <= (value := getattr(self, name)) <= 1:
+                raise ValueError(f"train.{name} must be between 0 and 1, got {value}")
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    model: dict[str, Any]  # a preset, a size, and any overrides of `MemoryConfig`
+    data: DataSettings
+    train: TrainSettings
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.toml"))
+
+
+def load_settings(config: str | None = None, overrides: Mapping[str, Any] = {}) -> RunSettings:
+    """Settings from a TOML file or a recipe's name, then from overrides such as "train.steps"."""
+    tables: dict[str, dict[str, Any]] = {
+        "model": {"preset": "bayesian", "size": "small"},
+        "data": {},
+        "train": {},
+    }
+    for layer in (_read_config(config) if config else {}, overrides):
+        if "train.epochs" in layer:
+            if "train.steps" in layer:
+                raise ValueError("give either steps or epochs, not both")
+            tables["train"].pop("steps", None)
+        for name, value in layer.items():
+            table, _, key = name.partition(".")
+            if table != "model" or not key:  # the model's config checks its own keys
+                if name not in _KINDS:
+                    raise unknown_name("setting", name, [*_KINDS, "model.preset", "model.size"])
+                value = _checked(name, value, _KINDS[name])
+            tables[table][key] = value
+    return RunSettings(
+        tables["model"], DataSettings(**tables["data"]), TrainSettings(**tables["train"])
+    )
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """Reads "table.key=value" strings. Values are TOML, and plain text needs no quotes."""
+    overrides = {}
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise ValueError(f"expected a setting such as train.steps=100, got {assignment!r}")
+        try:
+            overrides[name] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            overrides[name] = text
+    return overrides
+
+
+def unknown_name(kind: str, name: str, known: list[str]) -> ValueError:
+    """An error that suggests the nearest known name, also for a key under the wrong table."""
+    key = name.rpartition(".")[2].lower()
+    near = [other for other in known if other.rpartition(".")[2] == key]
+    near = near or difflib.get_close_matches(name.lower(), known, n=1)
+    hint = f"did you mean {near[0]}?" if near else f"choose from {', '.join(known)}"
+    return ValueError(f"unknown {kind} {name!r}; {hint}")
+
+
+_KINDS: dict[str, Any] = {
+    f"{table}.{setting.name}": setting.type
+    for table, settings in (("data", DataSettings), ("train", TrainSettings))
+    for setting in fields(settings)
+}
+
+
+def _read_config(config: str) -> dict[str, Any]:
+    path = RECIPES / f"{config}.toml" if config in recipe_names() else Path(config)
+    if not path.is_file():
+        raise unknown_name("file or recipe", config, recipe_names())
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: not UTF-8; save the file as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path}: {error}") from None
+    settings = {}
+    for table, entries in document.items():
+        if isinstance(entries, dict):
+            settings |= {f"{table}.{key}": value for key, value in entries.items()}
+        else:
+            settings[table] = entries
+    return settings
+
+
+def _checked(name: str, value: Any, kind: Any) -> Any:
+    """`value` as the kind that its setting declares."""
+    if get_origin(kind) is UnionType:
+        (kind,) = set(get_args(kind)) - {NoneType}
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}, got {value!r}")
+        return value
+    if get_origin(kind) is list:
+        items = value if isinstance(value, list) else [value]
+        return [_checked(name, item, str) for item in items]
+    is_whole = type(value) is int or (type(value) is float and value.is_integer())
+    if type(value) is kind or (kind in (int, float) and is_whole):
+        return kind(value)
+    needed = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
+    raise ValueError(f"{name} must be {needed}, got {value!r}")
+
+
+def _check_minimums(table: str, settings: object, **minimums: int) -> None:
+    for name, minimum in minimums.items():
+        if (value := getattr(settings, name)) is not None and not value >= minimum:
+            raise ValueError(f"{table}.{name} must be at least {minimum}, got {value}")

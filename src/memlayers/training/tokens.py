@@ -1,0 +1,175 @@
+"""Token folders: a corpus tokenised once, memory-mapped, with its tokenizer beside it."""
+
+import hashlib
+import logging
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
+
+from memlayers.training.documents import Piece, Source, find_sources, read_documents
+from memlayers.training.settings import DataSettings
+from memlayers.training.storage import publish, read_record, staging_path, write_record
+from memlayers.training.tokenizer import learn_tokenizer, load_tokenizer, same_vocabulary
+
+logger = logging.getLogger(__name__)
+
+RECORD = "tokens.json"
+IDS = "tokens.bin"
+GROUP_LENGTH = 1 << 21  # characters handed to the tokenizer's threads at once
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Documents end to end, each closed by the tokenizer's end-of-text token."""
+
+    ids: np.ndarray
+    tokenizer: PreTrainedTokenizerFast
+    documents: int
+    sha256: str
+
+    @classmethod
+    def open(cls, folder: Path) -> "Corpus":
+        record = read_record(folder / RECORD)
+        dtype = np.dtype(record["dtype"])
+        if (folder / IDS).stat().st_size != record["tokens"] * dtype.itemsize:
+            raise ValueError(f"{folder / IDS}: cut off; it should hold {record['tokens']:,} tokens")
+        ids = np.memmap(folder / IDS, dtype, mode="r")
+        return cls(ids, load_tokenizer(folder), record["documents"], record["sha256"])
+
+
+def token_folder(names: Sequence[str]) -> Path | None:
+    """The token folder that `names` gives, or None if they give text."""
+    folders = [path for name in names if ((path := Path(name).expanduser()) / RECORD).is_file()]
+    if folders and len(names) > 1:
+        raise ValueError(f"{folders[0]}: a token folder cannot be mixed with other data")
+    return folders[0] if folders else None
+
+
+def prepare_corpus(
+    names: Sequence[str],
+    folder: Path,
+    settings: DataSettings,
+    tokenizer: PreTrainedTokenizerFast | None = None,
+) -> Corpus:
+    """Opens the token folder that `names` gives, or tokenises their text into `folder`.
+
+    The work is skipped if `folder` already holds it. With no tokenizer, here or in `settings`,
+    one is learned from the text.
+    """
+    if tokenizer is None and settings.tokenizer:
+        tokenizer = load_tokenizer(settings.tokenizer)
+    if given := token_folder(names):
+        corpus = Corpus.open(given)
+        if tokenizer is not None and not same_vocabulary(tokenizer, corpus.tokenizer):
+            raise ValueError(f"{given}: was made with another tokenizer than this run's")
+        return corpus
+
+    sources = find_sources(names)
+    origin = {
+        "sources": [_describe(source) for source in sources],
+        "text_field": settings.text_field,
+        "max_tokens": settings.max_tokens,
+        "learned_vocab_size": settings.vocab_size if tokenizer is None else None,
+    }
+    if (folder / RECORD).is_file():
+        with suppress(OSError, ValueError):  # a damaged folder is made again
+            corpus = Corpus.open(folder)
+            is_current = read_record(folder / RECORD)["origin"] == origin
+            if is_current and (tokenizer is None or same_vocabulary(tokenizer, corpus.tokenizer)):
+                return corpus
+    elif folder.exists() and any(folder.iterdir()):
+        raise FileExistsError(f"{folder}: is not empty, and is not a token folder")
+
+    if tokenizer is None:
+        logger.info("Learning a BPE of %d tokens", settings.vocab_size)
+        sample = read_documents(sources, settings.text_field)
+        tokenizer = learn_tokenizer(sample, settings.vocab_size)
+    logger.info("Tokenising into %s", folder)
+    pieces = read_documents(sources, settings.text_field)
+    _write_folder(folder, pieces, tokenizer, settings.max_tokens, origin)
+    return Corpus.open(folder)
+
+
+def _describe(source: Source) -> list[str | int]:
+    if isinstance(source, str):
+        return [source]
+    status = source.stat()
+    return [str(source.resolve()), status.st_size, status.st_mtime_ns]
+
+
+def _write_folder(
+    folder: Path,
+    pieces: Iterable[Piece],
+    tokenizer: PreTrainedTokenizerFast,
+    max_tokens: int | None,
+    origin: dict[str, Any],
+) -> None:
+    dtype = "<u2" if len(tokenizer) <= 1 << 16 else "<u4"
+    tokens, documents, digest = 0, 0, hashlib.sha256()
+    staged = staging_path(folder)
+    staged.mkdir(parents=True, exist_ok=True)
+    try:
+        with (staged / IDS).open("wb") as file:
+            for ids in _encode(pieces, tokenizer, dtype):
+                kept = ids if max_tokens is None else ids[: max_tokens - tokens]
+                file.write(kept.data)
+                digest.update(kept.data)
+                tokens += len(kept)
+                documents += int((kept == tokenizer.eos_token_id).sum())
+                if tokens == max_tokens:
+                    break
+        tokenizer.save_pretrained(staged)
+        counts = {"tokens": tokens, "documents": documents, "sha256": digest.hexdigest()}
+        write_record(staged / RECORD, {"dtype": dtype, **counts, "origin": origin})
+        if folder.exists():
+            shutil.rmtree(folder)
+        publish(folder)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def _encode(
+    pieces: Iterable[Piece], tokenizer: PreTrainedTokenizerFast, dtype: str
+) -> Iterator[np.ndarray]:
+    """The ids of each group of pieces. Reading and writing overlap the tokenizer's own work."""
+    encoder = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    encoder.no_truncation()
+    encoder.no_padding()
+    encoder.encode_special_tokens = True  # text that spells a special token stays text
+    end = tokenizer.eos_token_id
+    # Documents open as prompts will: with the start token, if this tokenizer adds one.
+    opening = [token for token in tokenizer("")["input_ids"] if token != end]
+
+    with ThreadPoolExecutor(1) as pool:
+        jobs = (
+            (group, pool.submit(encoder.encode_batch_fast, [p.text for p in group], False, False))
+            for group in _groups(pieces)
+        )
+        job, starts_document = next(jobs, None), True
+        while job:
+            (group, encodings), job = job, next(jobs, None)
+            ids: list[int] = []
+            for piece, encoding in zip(group, encodings.result(), strict=True):
+                ids += opening * starts_document + encoding.ids + [end] * piece.ends_document
+                starts_document = piece.ends_document
+            yield np.array(ids, dtype)
+
+
+def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    group, length = [], 0
+    for piece in pieces:
+        group.append(piece)
+        length += len(piece.text)
+        if length >= GROUP_LENGTH:
+            yield group
+            group, length = [], 0
+    if group:
+        yield group
