@@ -1,0 +1,201 @@
+"""The mean pass as PyTorch sees it: buffers, launches and autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from memlayers.ops.backend import Reads
+from memlayers.ops.kernels import tiling
+from memlayers.ops.kernels.launch import (
+    Pack,
+    Tensors,
+    contiguous,
+    opaque,
+    total_of_group,
+    total_of_parts,
+)
+from memlayers.ops.kernels.mean_gradients import mean_gradients
+from memlayers.ops.kernels.mean_prepare import mean_prepare
+from memlayers.ops.kernels.mean_scan import join_pieces, mean_scan
+from memlayers.ops.kernels.tiling import CHUNK, Spec
+
+_compiled_for_pieces: set[tuple[Any, ...]] = set()
+
+
+def _spec(k: Tensor, v: Tensor, log_decay: Tensor | None, erase: bool) -> Spec:
+    heads, value_dim = map(int, v.shape[2:])
+    key_heads, key_dim = map(int, k.shape[2:])
+    diagonal = log_decay is not None and log_decay.dim() == 4
+    return Spec(
+        heads, heads // key_heads, key_dim, value_dim, k.dtype == torch.float32, diagonal, erase
+    )
+
+
+def _scan(
+    pack: Pack, spec: Spec, prepared: Tensors, inputs: Tensors, outputs: Tensors, backward: bool
+) -> None:
+    """Run `mean_scan`. Sequences too few to fill the GPU are cut into pieces that run at once."""
+    gpu = tiling.gpu_of(pack.like.device)
+    spec = tiling.for_mean_scan(spec, gpu)
+    size = pack.piece_size(spec.heads * spec.value_tiles, gpu.multiprocessors * 8 // spec.warps)
+    cut = size < pack.length
+    shape = (pack.tokens // size + 1 if cut else 0, spec.heads, spec.summary_rows, spec.key_dim)
+    borders = pack.like.new_empty(shape, dtype=torch.float32)
+    # Compile for pieces on the first call, so that no later length has to.
+    variant = (spec, backward, *(x is None for x in (pack.cu_seqlens, *prepared, *inputs)))
+    if cut or (pack.like.is_cuda and variant not in _compiled_for_pieces):
+        _compiled_for_pieces.add(variant)
+        programs = cut * pack.pieces(size) * spec.summary_rows // spec.value_tile
+        nothing = (None,) * len(outputs)
+        pack.run(
+            mean_scan, programs, spec, prepared, *inputs, borders, *nothing, size, BACKWARD=backward
+        )
+        programs = cut * pack.sequences * spec.value_tiles
+        pack.run(join_pieces, programs, spec, borders, size, BACKWARD=backward)
+    programs = pack.pieces(size) * spec.value_tiles
+    pack.run(mean_scan, programs, spec, prepared, *inputs, borders, *outputs, size, BACKWARD=backward)
+
+
+@opaque
+def mean_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    writes: Tensor | None,
+    strength: Tensor | None,
+    log_decay: Tensor | None,
+    mean: Tensor | None,
+    solves: Tensor | None,
+    cu_seqlens: Tensor | None,
+    erase: bool,
+    return_errors: bool,
+    return_state: bool,
+    training: bool,
+) -> Tensors:
+    pack, spec = Pack.of(v, cu_seqlens), _spec(k, v, log_decay, erase)
+    heads, key_dim, value_dim, dtype = spec.heads, spec.key_dim, spec.value_dim, spec.operand_dtype
+    y = pack.per_token(heads, value_dim, dtype=v.dtype)
+    final = pack.per_sequence(heads, key_dim, value_dim) if return_state else None
+    history = pack.per_chunk(heads, value_dim, key_dim, dtype=dtype) if training else None
+    scores = pack.per_chunk(heads, CHUNK, CHUNK, dtype=dtype)
+    scales = pack.per_chunk(heads, key_dim if spec.diagonal else 2 * CHUNK, dtype=torch.float32)
+    errors = new_solves = None
+    if erase and (training or return_errors):
+        errors = pack.per_token(heads, value_dim, dtype=dtype, cleared=return_errors)
+    if erase and solves is None:
+        solves = new_solves = torch.empty_like(scores)
+    folded = tuple(
+        pack.per_token(heads, key_dim, dtype=dtype, cleared=False) if needed else None
+        for needed in (spec.diagonal, spec.diagonal and erase, spec.diagonal)
+    )
+    if not pack.traced:
+        tiles = tiling.for_chunks(spec, tiling.gpu_of(v.device))
+        inputs = q, k, writes, strength, log_decay
+        pack.run(mean_prepare, pack.pieces(CHUNK), tiles, *inputs, scores, new_solves, scales, *folded)
+        prepared = (*(folded if spec.diagonal else inputs[:3]), scores, solves, scales)
+        _scan(pack, spec, prepared, (v, None, mean), (y, errors, history, final), backward=False)
+    return y, errors, final, history, scores, new_solves, scales, *folded
+
+
+@opaque
+def mean_backward(
+    q: Tensor,
+    k: Tensor,
+    writes: Tensor | None,
+    strength: Tensor | None,
+    log_decay: Tensor | None,
+    errors: Tensor,
+    history: Tensor,
+    prepared: list[Tensor | None],
+    dy: Tensor,
+    derrors: Tensor | None,
+    dfinal: Tensor | None,
+    cu_seqlens: Tensor | None,
+    erase: bool,
+    needs_dmean: bool,
+) -> Tensors:
+    pack, spec = Pack.of(dy, cu_seqlens), _spec(k, dy, log_decay, erase)
+    tiles = tiling.for_chunks(spec, tiling.gpu_of(dy.device))
+    heads, key_dim = spec.heads, spec.key_dim
+    dv = pack.per_token(heads, spec.value_dim, dtype=dy.dtype)
+    dmean = pack.per_sequence(heads, key_dim, spec.value_dim) if needs_dmean else None
+    dhistory = torch.empty_like(history)
+    if not pack.traced:
+        outputs: Tensors = dv, None, dhistory, dmean
+        _scan(pack, spec, tuple(prepared), (dy, derrors, dfinal), outputs, backward=True)
+
+    dq = pack.per_token(heads, key_dim, dtype=q.dtype)
+    dk = pack.per_token(heads, key_dim, dtype=k.dtype)
+    dwrites = dstrength = ddecay = None
+    if writes is not None:
+        dwrites = pack.per_token(heads, key_dim, dtype=writes.dtype)
+    if strength is not None:
+        dstrength = pack.per_token(heads, tiles.key_tiles, dtype=torch.float32)
+    if log_decay is not None:
+        width, dtype = (key_dim, log_decay.dtype) if spec.diagonal else (tiles.key_tiles, torch.float32)
+        ddecay = pack.per_token(heads, width, dtype=dtype)
+    if not pack.traced:
+        inputs = q, k, writes, strength, log_decay
+        outputs = dq, dk, dk if dwrites is None else dwrites, dstrength, ddecay
+        programs = pack.pieces(CHUNK) * tiles.key_tiles
+        pack.run(mean_gradients, programs, tiles, inputs, errors, dy, dv, history, dhistory, outputs)
+    return (
+        total_of_group(dq, spec.group),
+        total_of_group(dk, spec.group),
+        dv,
+        dwrites,
+        total_of_parts(dstrength),
+        ddecay if spec.diagonal else total_of_parts(ddecay),
+        dmean,
+    )
+
+
+class _MeanPass(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensors:
+        q, k, v, writes, strength, log_decay, _, solves, cu_seqlens, erase, return_errors = args[:11]
+        y, errors, final, history, scores, new_solves, scales, *folded = mean_forward(*args)
+        ctx.erase = erase
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(
+            *(cu_seqlens, q, k, writes, strength, log_decay, errors if erase else v, history),
+            *((q, k, writes) if folded[0] is None else folded),
+            *(scores, new_solves if solves is None else solves, scales),
+        )
+        return y, errors if return_errors else None, final
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *output_gradients: Tensor | None) -> Tensors:
+        cu_seqlens, *saved = ctx.saved_tensors
+        dy, derrors, dfinal = contiguous(*output_gradients)
+        if dy is None:
+            dy = torch.zeros_like(saved[5], dtype=saved[0].dtype)
+        flags = ctx.erase, ctx.needs_input_grad[6]
+        gradients = mean_backward(*saved[:7], saved[7:], dy, derrors, dfinal, cu_seqlens, *flags)
+        return *gradients, *(None,) * 6
+
+
+def mean_pass(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor | None,
+    mean: Tensor | None,
+    *,
+    strength: Tensor | None,
+    writes: Tensor | None,
+    erase: bool,
+    solve: Tensor | None,
+    cu_seqlens: Tensor | None,
+    return_errors: bool,
+    return_state: bool,
+) -> Reads:
+    """See `Backend.mean_pass`."""
+    tensors = contiguous(q, k, v, writes, strength, log_decay, mean, solve, cu_seqlens)
+    training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    args = *tensors, erase, return_errors, return_state, training
+    y, errors, final = _MeanPass.apply(*args) if training else mean_forward(*args)[:3]
+    return Reads(y, v if return_errors and not erase else errors, final)

@@ -1,0 +1,270 @@
+"""The mean pass, second step: carry the state through the chunks, or its gradient back.
+
+Everything is transposed, to [values, keys] or [values, tokens]. The state and all that follows from
+it are then the left operands of their products, which stay in registers; the right operands go
+straight from global to shared memory. The state is a tuple of tiles along the keys.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from memlayers.ops.kernels.tiles import (
+    CHUNK,
+    Chunk,
+    chunk_of,
+    dot,
+    find_piece,
+    kernel,
+    load_keys,
+    load_values,
+    matrix_tile,
+    operand,
+    square_of,
+    store_values,
+)
+
+
+@triton.jit
+def state_tile(
+    x: tensor, entry: tensor, row: tensor, column: tensor, HEIGHT: constexpr, SPEC: constexpr
+) -> tuple[tensor, tensor]:
+    """A tile of a transposed state."""
+    return matrix_tile(x, entry, row, column, HEIGHT, SPEC.key_dim, SPEC.value_tile, SPEC.key_tile)
+
+
+@triton.jit
+def public_tile(
+    x: tensor, entry: tensor, row: tensor, column: tensor, SPEC: constexpr
+) -> tuple[tensor, tensor]:
+    """The same tile of a state as users hold it, [keys, values]."""
+    return matrix_tile(
+        x, entry, column, row, SPEC.key_dim, SPEC.value_dim, SPEC.key_tile, SPEC.value_tile
+    )
+
+
+@triton.jit
+def scaled(x: tensor, scales: tensor, chunk: Chunk, WRITE: constexpr, SPEC: constexpr) -> tensor:
+    """Apply each token's read or write scale, unless the keys already hold it."""
+    if SPEC.diagonal:
+        return x
+    else:
+        at = scales + (chunk.entry * 2 + WRITE) * CHUNK + tl.arange(0, CHUNK)
+        return x * tl.load(at)[None, :]
+
+
+@triton.jit
+def decayed(tile: tensor, scales: tensor, chunk: Chunk, start: tensor, SPEC: constexpr) -> tensor:
+    if SPEC.diagonal:
+        channels = start + tl.arange(0, SPEC.key_tile)
+        at = scales + chunk.entry * SPEC.key_dim + channels
+        return tile * tl.load(at, channels < SPEC.key_dim, other=0.0)[None, :]
+    else:
+        return tile * tl.load(scales + chunk.entry * (2 * CHUNK) + CHUNK - 1)
+
+
+@triton.jit
+def step_forward(
+    state: tuple[tensor, ...],
+    prepared: tuple[tensor, ...],
+    v: tensor,
+    y_out: tensor,
+    errors_out: tensor,
+    chunk: Chunk,
+    row: tensor,
+    given: Chunk,
+    SPEC: constexpr,
+) -> tuple[tensor, ...]:
+    q, k, writes, scores, solves, scales = prepared
+    GROUP: constexpr = 1 if SPEC.diagonal else SPEC.group
+    recalled, read, keys = None, None, ()
+    for i in tl.static_range(SPEC.key_tiles):
+        if SPEC.erase or writes is None:
+            keys = (*keys, load_keys(k, chunk, i * SPEC.key_tile, SPEC, GROUP))
+        if SPEC.erase:
+            recalled = dot(state[i], tl.trans(keys[i]), recalled, SPEC)
+        if y_out is not None:
+            queries = load_keys(q, chunk, i * SPEC.key_tile, SPEC, GROUP)
+            read = dot(state[i], tl.trans(queries), read, SPEC)
+
+    errors = tl.trans(load_values(v, given, row, SPEC))
+    if SPEC.erase:
+        errors = errors - scaled(recalled, scales, chunk, 0, SPEC)
+        errors = dot(errors, tl.trans(tl.load(square_of(solves, chunk))), None, SPEC)
+    if y_out is not None:
+        read = scaled(read, scales, chunk, 0, SPEC)
+        read = dot(errors, tl.trans(tl.load(square_of(scores, chunk))), read, SPEC)
+        store_values(y_out, chunk, row, tl.trans(read), SPEC)
+    if errors_out is not None:
+        store_values(errors_out, chunk, row, tl.trans(errors), SPEC)
+
+    errors = scaled(errors, scales, chunk, 1, SPEC)
+    updated = ()
+    for i in tl.static_range(SPEC.key_tiles):
+        w = keys[i] if writes is None else load_keys(writes, chunk, i * SPEC.key_tile, SPEC)
+        kept = decayed(state[i], scales, chunk, i * SPEC.key_tile, SPEC)
+        updated = (*updated, dot(errors, w, kept, SPEC))
+    return updated
+
+
+@triton.jit
+def step_backward(
+    dstate: tuple[tensor, ...],
+    prepared: tuple[tensor, ...],
+    dy: tensor,
+    derrors: tensor,
+    dv_out: tensor,
+    chunk: Chunk,
+    row: tensor,
+    given: Chunk,
+    SPEC: constexpr,
+) -> tuple[tensor, ...]:
+    q, k, writes, scores, solves, scales = prepared
+    GROUP: constexpr = 1 if SPEC.diagonal else SPEC.group
+    dv, keys = None, ()
+    for i in tl.static_range(SPEC.key_tiles):
+        if SPEC.erase or writes is None:
+            keys = (*keys, load_keys(k, chunk, i * SPEC.key_tile, SPEC, GROUP))
+        w = keys[i] if writes is None else load_keys(writes, chunk, i * SPEC.key_tile, SPEC)
+        dv = dot(dstate[i], tl.trans(w), dv, SPEC)
+
+    dread = tl.trans(load_values(dy, given, row, SPEC))
+    dv = dot(dread, tl.load(square_of(scores, chunk)), scaled(dv, scales, chunk, 1, SPEC), SPEC)
+    if derrors is not None:
+        dv += tl.trans(load_values(derrors, given, row, SPEC))
+    if SPEC.erase:
+        dv = dot(dv, tl.load(square_of(solves, chunk)), None, SPEC)
+    if dv_out is not None:
+        store_values(dv_out, chunk, row, tl.trans(dv), SPEC)
+
+    dread = scaled(dread, scales, chunk, 0, SPEC)
+    drecalled = scaled(-dv, scales, chunk, 0, SPEC)
+    updated = ()
+    for i in tl.static_range(SPEC.key_tiles):
+        tile = decayed(dstate[i], scales, chunk, i * SPEC.key_tile, SPEC)
+        tile = dot(dread, load_keys(q, chunk, i * SPEC.key_tile, SPEC, GROUP), tile, SPEC)
+        if SPEC.erase:
+            tile = dot(drecalled, keys[i], tile, SPEC)
+        updated = (*updated, tile)
+    return updated
+
+
+@kernel
+def mean_scan(
+    prepared: tuple[tensor, ...],
+    source: tensor,
+    derrors: tensor,
+    initial: tensor,
+    borders: tensor,
+    out: tensor,
+    errors_out: tensor,
+    history_out: tensor,
+    final_out: tensor,
+    piece_size: tensor,
+    cu_seqlens: tensor,
+    sequences: tensor,
+    length: tensor,
+    SPEC: constexpr,
+    BACKWARD: constexpr,
+) -> None:
+    """Scan one piece for one tile of the values: from v to y, or BACKWARD from dy to dv.
+
+    With no `out`, summarise the piece instead. A piece maps a state M to F M + M₀, and `borders`
+    takes M₀ and F, at the token where the piece ends. F is found as more value channels, which start
+    as the identity and are given no values. A sequence's first piece starts from its true state.
+    """
+    SUMMARY: constexpr = out is None
+    ROWS: constexpr = SPEC.summary_rows if SUMMARY else SPEC.value_rows
+    program = tl.program_id(0) // (ROWS // SPEC.value_tile)
+    row = tl.program_id(0) % (ROWS // SPEC.value_tile) * SPEC.value_tile
+    piece = find_piece(program, piece_size, cu_seqlens, sequences, length, SPEC)
+    has_values = row < SPEC.value_rows
+    if BACKWARD:
+        first, last = piece.left <= piece_size, piece.index == 0
+    else:
+        first, last = piece.index == 0, piece.left <= piece_size
+    if (piece.left < 0) | (SUMMARY & (last | (first & ~has_values))):
+        return
+    entry = piece.sequence * SPEC.heads + piece.head
+    border = piece.token // piece_size * SPEC.heads + piece.head
+
+    state = ()
+    for i in tl.static_range(SPEC.key_tiles):
+        if SUMMARY:
+            rows = row - SPEC.value_rows + tl.arange(0, SPEC.value_tile)
+            columns = i * SPEC.key_tile + tl.arange(0, SPEC.key_tile)
+            tile = (rows[:, None] == columns[None, :]).to(tl.float32)
+        else:
+            incoming = border + SPEC.heads * BACKWARD
+            at, mask = state_tile(borders, incoming, row, i * SPEC.key_tile, SPEC.summary_rows, SPEC)
+            tile = tl.load(at, mask & ~first, other=0.0)
+        if initial is not None:
+            at, mask = public_tile(initial, entry, row, i * SPEC.key_tile, SPEC)
+            tile += tl.trans(tl.load(at, mask & first & has_values, other=0.0))
+        state = (*state, tile)
+
+    chunks = tl.cdiv(tl.minimum(piece.left, piece_size), CHUNK)
+    for step in range(chunks):
+        chunk = chunk_of(piece, chunks - 1 - step if BACKWARD else step, SPEC)
+        given = chunk
+        if SUMMARY:
+            given = Chunk(chunk.head, chunk.token, chunk.left * has_values, chunk.entry)
+        if history_out is not None:
+            for i in tl.static_range(SPEC.key_tiles):
+                kept, inside = state_tile(
+                    history_out, chunk.entry, row, i * SPEC.key_tile, SPEC.value_dim, SPEC
+                )
+                tl.store(kept, operand(state[i], SPEC), inside)
+        if BACKWARD:
+            state = step_backward(state, prepared, source, derrors, out, chunk, row, given, SPEC)
+        else:
+            state = step_forward(state, prepared, source, out, errors_out, chunk, row, given, SPEC)
+
+    for i in tl.static_range(SPEC.key_tiles):
+        if SUMMARY:
+            outgoing = border + SPEC.heads * (not BACKWARD)
+            at, mask = state_tile(borders, outgoing, row, i * SPEC.key_tile, SPEC.summary_rows, SPEC)
+            tl.store(at, state[i], mask)
+        elif final_out is not None:
+            at, mask = public_tile(final_out, entry, row, i * SPEC.key_tile, SPEC)
+            tl.store(at, tl.trans(state[i]), mask & last)
+
+
+@kernel
+def join_pieces(
+    borders: tensor,
+    piece_size: tensor,
+    cu_seqlens: tensor,
+    sequences: tensor,
+    length: tensor,
+    SPEC: constexpr,
+    BACKWARD: constexpr,
+) -> None:
+    """Turn each border's M₀ into its true state, F M + M₀, in the order of the scan."""
+    program = tl.program_id(0) // (SPEC.value_rows // SPEC.value_tile)
+    row = tl.program_id(0) % (SPEC.value_rows // SPEC.value_tile) * SPEC.value_tile
+    sequence = find_piece(program, length + 1, cu_seqlens, sequences, length, SPEC)
+    count = (sequence.left - 1) // piece_size
+    HEIGHT: constexpr = SPEC.summary_rows
+    for step in range(1, count):
+        index = sequence.token // piece_size + (count - step if BACKWARD else step + 1)
+        border = index * SPEC.heads + sequence.head
+        previous = border + (SPEC.heads if BACKWARD else -SPEC.heads)
+        for column in range(0, SPEC.key_dim, SPEC.key_tile):
+            at, mask = state_tile(borders, border, row, column, HEIGHT, SPEC)
+            tile = tl.load(at, mask, other=0.0)
+            for inner in range(0, SPEC.key_dim, SPEC.key_tile):
+                state, inside = state_tile(borders, previous, row, inner, HEIGHT, SPEC)
+                transition, within = matrix_tile(
+                    borders,
+                    border,
+                    SPEC.value_rows + inner,
+                    column,
+                    HEIGHT,
+                    SPEC.key_dim,
+                    SPEC.key_tile,
+                    SPEC.key_tile,
+                )
+                tile = dot(tl.load(state, inside, 0.0), tl.load(transition, within, 0.0), tile, SPEC)
+            tl.store(at, tile, mask)
+        tl.debug_barrier()

@@ -1,0 +1,235 @@
+"""Finding, loading, storing and multiplying tiles, on the device.
+
+Every token tensor is contiguous, [tokens, heads, width]. A batch is a pack of equal sequences.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+CHUNK = constexpr(64)
+# Six bfloat16 products match float32. The interpreter knows no such mode, and is exact anyway.
+FLOAT32_PRODUCT = constexpr("ieee" if triton.knobs.runtime.interpret else "bf16x6")
+
+# Sizes that change from call to call must not make Triton compile again.
+kernel = triton.jit(do_not_specialize=["sequences", "length", "piece_size"])
+
+
+class Piece(NamedTuple):
+    """A run of one sequence's tokens, for one head."""
+
+    sequence: tensor
+    head: tensor
+    index: tensor  # among the sequence's pieces
+    token: tensor  # the first, counted over the whole pack
+    left: tensor  # tokens from there to the end of the sequence; negative if there is no such piece
+    slot: tensor  # of the first chunk, in the buffers that hold something for every chunk
+
+
+class Chunk(NamedTuple):
+    head: tensor
+    token: tensor
+    left: tensor
+    entry: tensor  # in a [slots, heads] buffer
+
+
+@triton.jit
+def load_border(cu_seqlens: tensor, index: tensor, length: tensor) -> tensor:
+    # Clamped, so that a wrong `cu_seqlens` cannot reach outside the tensors.
+    return tl.minimum(tl.maximum(tl.load(cu_seqlens + index), 0), length).to(tl.int32)
+
+
+@triton.jit
+def find_piece(
+    program: tensor,
+    size: tensor,
+    cu_seqlens: tensor,
+    sequences: tensor,
+    length: tensor,
+    SPEC: constexpr,
+) -> Piece:
+    """The piece of `size` tokens that a program works on.
+
+    In a pack, sequence n numbers its pieces from cu_seqlens[n] // size + n. That leaves a few
+    numbers unused, but needs no table, and the host knows a bound without reading the lengths.
+    """
+    number = program // SPEC.heads
+    if cu_seqlens is None:
+        pieces = tl.maximum((length + size - 1) // size, 1)
+        sequence = number // pieces
+        index = number % pieces
+        begin = sequence.to(tl.int64) * length
+        count = length
+        slot = sequence * ((length + CHUNK - 1) // CHUNK)
+    else:
+        sequence = number * 0
+        beyond = sequences
+        while beyond - sequence > 1:
+            middle = (sequence + beyond) // 2
+            reached = load_border(cu_seqlens, middle, length) // size + middle <= number
+            sequence = tl.where(reached, middle, sequence)
+            beyond = tl.where(reached, beyond, middle)
+        begin = load_border(cu_seqlens, sequence, length)
+        count = load_border(cu_seqlens, sequence + 1, length) - begin
+        index = number - begin // size - sequence
+        slot = begin // CHUNK + sequence
+    left = count - index * size
+    left = tl.where((index == 0) | ((index > 0) & (left > 0)), left, -1)
+    token = begin.to(tl.int64) + index * size
+    slot += index * (size // CHUNK)
+    return Piece(sequence.to(tl.int64), program % SPEC.heads, index, token, left, slot)
+
+
+@triton.jit
+def chunk_of(piece: Piece, index: tensor, SPEC: constexpr) -> Chunk:
+    entry = (piece.slot + index).to(tl.int64) * SPEC.heads + piece.head
+    return Chunk(piece.head, piece.token + index * CHUNK, piece.left - index * CHUNK, entry)
+
+
+@triton.jit
+def find_chunk(
+    program: tensor, cu_seqlens: tensor, sequences: tensor, length: tensor, SPEC: constexpr
+) -> Chunk:
+    return chunk_of(find_piece(program, CHUNK, cu_seqlens, sequences, length, SPEC), 0, SPEC)
+
+
+@triton.jit
+def token_tile(
+    x: tensor,
+    chunk: Chunk,
+    start: tensor,
+    HEADS: constexpr,
+    SHARED_BY: constexpr,
+    WIDTH: constexpr,
+    TILE: constexpr,
+) -> tuple[tensor, tensor]:
+    """Addresses and mask of a chunk's channels from `start`, [CHUNK, TILE]."""
+    STORED: constexpr = HEADS // SHARED_BY
+    rows = tl.arange(0, CHUNK)[:, None]
+    columns = start + tl.arange(0, TILE)[None, :]
+    mask = rows < chunk.left
+    if WIDTH % TILE != 0:
+        mask = mask & (columns < WIDTH)
+    first = x + (chunk.token * STORED + chunk.head // SHARED_BY) * WIDTH
+    return first + (rows * (STORED * WIDTH) + columns), mask
+
+
+@triton.jit
+def load_keys(
+    x: tensor, chunk: Chunk, start: tensor, SPEC: constexpr, SHARED_BY: constexpr = 1
+) -> tensor:
+    """A tile of any tensor that lives in key space."""
+    at, mask = token_tile(x, chunk, start, SPEC.heads, SHARED_BY, SPEC.key_dim, SPEC.key_tile)
+    return tl.load(at, mask, other=0.0)
+
+
+@triton.jit
+def store_keys(x: tensor, chunk: Chunk, start: tensor, tile: tensor, SPEC: constexpr) -> None:
+    at, mask = token_tile(x, chunk, start, SPEC.heads, 1, SPEC.key_dim, SPEC.key_tile)
+    tl.store(at, tile, mask)
+
+
+@triton.jit
+def load_values(x: tensor, chunk: Chunk, start: tensor, SPEC: constexpr) -> tensor:
+    """A tile of any tensor that lives in value space."""
+    at, mask = token_tile(x, chunk, start, SPEC.heads, 1, SPEC.value_dim, SPEC.value_tile)
+    return tl.load(at, mask, other=0.0)
+
+
+@triton.jit
+def store_values(x: tensor, chunk: Chunk, start: tensor, tile: tensor, SPEC: constexpr) -> None:
+    at, mask = token_tile(x, chunk, start, SPEC.heads, 1, SPEC.value_dim, SPEC.value_tile)
+    tl.store(at, tile, mask)
+
+
+@triton.jit
+def load_numbers(x: tensor, chunk: Chunk, SPEC: constexpr, PADDING: constexpr = 0.0) -> tensor:
+    """One number a token, as float32 [CHUNK]. A missing tensor is all padding."""
+    if x is None:
+        return tl.full([CHUNK], PADDING, tl.float32)
+    else:
+        rows = tl.arange(0, CHUNK)
+        at = x + (chunk.token * SPEC.heads + chunk.head) + rows * SPEC.heads
+        return tl.load(at, rows < chunk.left, other=PADDING).to(tl.float32)
+
+
+@triton.jit
+def store_numbers(
+    x: tensor, chunk: Chunk, numbers: tensor, SPEC: constexpr, part: tensor = 0, PARTS: constexpr = 1
+) -> None:
+    """Store one number a token; or one of the PARTS that the host will add up."""
+    rows = tl.arange(0, CHUNK)
+    first = x + (chunk.token * SPEC.heads + chunk.head) * PARTS + part
+    tl.store(first + rows * (SPEC.heads * PARTS), numbers, rows < chunk.left)
+
+
+@triton.jit
+def square_of(x: tensor, chunk: Chunk) -> tensor:
+    """Addresses of a chunk's token-by-token matrix."""
+    tokens = tl.arange(0, CHUNK)
+    return x + chunk.entry * (CHUNK * CHUNK) + (tokens[:, None] * CHUNK + tokens[None, :])
+
+
+@triton.jit
+def matrix_tile(
+    x: tensor,
+    entry: tensor,
+    row: tensor,
+    column: tensor,
+    HEIGHT: constexpr,
+    WIDTH: constexpr,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+) -> tuple[tensor, tensor]:
+    """Addresses and mask of a [ROWS, COLUMNS] tile of x[entry], which is [HEIGHT, WIDTH]."""
+    rows = row + tl.arange(0, ROWS)[:, None]
+    columns = column + tl.arange(0, COLUMNS)[None, :]
+    if HEIGHT % ROWS == 0 and WIDTH % COLUMNS == 0:
+        mask = tl.full([ROWS, COLUMNS], 1, tl.int1)
+    else:
+        mask = (rows < HEIGHT) & (columns < WIDTH)
+    return x + entry * (HEIGHT * WIDTH) + (rows * WIDTH + columns), mask
+
+
+@triton.jit
+def lower(x: tensor, DIAGONAL: constexpr = 0) -> tensor:
+    """Zero all above a diagonal, like `torch.tril`."""
+    index = tl.arange(0, x.shape[0])
+    return tl.where(index[:, None] + DIAGONAL >= index[None, :], x, 0.0)
+
+
+@triton.jit
+def with_diagonal(x: tensor, diagonal: tensor) -> tensor:
+    index = tl.arange(0, x.shape[0])
+    return tl.where(index[:, None] == index[None, :], diagonal, x)
+
+
+@triton.jit
+def diagonal_of(x: tensor) -> tensor:
+    return tl.sum(with_diagonal(tl.zeros_like(x), x), 1)
+
+
+@triton.jit
+def operand(x: tensor, SPEC: constexpr) -> tensor:
+    """Round as `dot` does. float16 inputs take bfloat16 too: a state can outgrow their range."""
+    return x.to(tl.float32 if SPEC.float32 else tl.bfloat16)
+
+
+@triton.jit
+def dot(a: tensor, b: tensor, total: tensor, SPEC: constexpr, SPLIT: constexpr = False) -> tensor:
+    """total + a b, where `total` may be None.
+
+    SPLIT takes each operand that bfloat16 cannot hold as two parts, which gives 16 bits.
+    """
+    if SPEC.float32:
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=FLOAT32_PRODUCT)
+    else:
+        a_high = a.to(tl.bfloat16)
+        b_high = b.to(tl.bfloat16)
+        if SPLIT and a.dtype != tl.bfloat16:
+            total = tl.dot((a.to(tl.float32) - a_high.to(tl.float32)).to(tl.bfloat16), b_high, total)
+        if SPLIT and b.dtype != tl.bfloat16:
+            total = tl.dot(a_high, (b.to(tl.float32) - b_high.to(tl.float32)).to(tl.bfloat16), total)
+        return tl.dot(a_high, b_high, total)
