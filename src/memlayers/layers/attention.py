@@ -53,7 +53,7 @@ class Attention(nn.Module):
         q, k, v = qkv.unflatten(-1, (3, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4)
         # Tokens attend within their group: a sequence, or the padding.
         real = sequences.real
-        group = sequences.index if sequences.packed else real
+        group = sequences.ids if sequences.packed else real
         positions = _positions(sequences)
         if state is not None:
             positions = positions + state.real.sum(1, keepdim=True)
@@ -94,10 +94,10 @@ def _check_pack(sequences: Sequences, holds_state: bool) -> None:
             "Attention keeps no state for packed sequences. Give each its own padded row, "
             "or pass return_state=False (use_cache=False to a model)."
         )
-    if sequences.index.shape[0] > 1 and sequences.index.shape[1] > 0:
-        last = sequences.index.masked_fill(~sequences.real, -1).amax(1)
+    if sequences.ids.shape[0] > 1 and sequences.ids.shape[1] > 0:
+        last = sequences.ids.masked_fill(~sequences.real, -1).amax(1)
         require(
-            (sequences.index[1:].amin(1) > last[:-1]).all(),
+            (sequences.ids[1:].amin(1) > last[:-1]).all(),
             "Attention needs cu_seqlens to have a border at the start of every row.",
         )
 
@@ -109,9 +109,9 @@ def _positions(sequences: Sequences) -> Tensor:
     if not sequences.packed:
         return before
     starts = before.new_zeros(sequences.total + 1).scatter_reduce(
-        0, sequences.index.flatten(), before.flatten(), "amin", include_self=False
+        0, sequences.ids.flatten(), before.flatten(), "amin", include_self=False
     )
-    return before - starts[sequences.index]
+    return before - starts[sequences.ids]
 
 
 def _attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, group: Tensor) -> Tensor:

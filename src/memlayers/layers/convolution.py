@@ -40,7 +40,7 @@ class ShortConvolution(nn.Module):
         y = x * taps[reach]
         for tap in range(reach):
             shifted = or_history(padded[tap : tap + rows], segments.segment, time + tap - reach)
-            y = torch.addcmul(y, shifted, taps[tap])
+            y.addcmul_(shifted, taps[tap])  # in place, or autocast would save float32 copies
 
         if not return_state:
             return y.to(x.dtype), None

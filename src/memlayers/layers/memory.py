@@ -113,7 +113,7 @@ class MemoryLayer(nn.Module):
         if report is not None:
             slots = (segments.to_tokens(part.flatten(0, 1)) for part in report)
             per_token = (part if config.routed else part.squeeze(1) for part in slots)
-            report = type(report)(*(part.unflatten(0, batch_shape) for part in per_token))
+            report = ops.Diagnostics(*(part.unflatten(0, batch_shape) for part in per_token))
         if route is None:
             return LayerOutput(hidden, state, widen(x.new_zeros(())), None, report)
         memories = route.memories[:, : config.top_k].unflatten(0, batch_shape)
@@ -196,5 +196,6 @@ class GatedNorm(nn.RMSNorm):
 
 def _unit(x: Tensor, length: float) -> Tensor:
     """Scale each head's vector to `length`."""
-    squares = widen(x).square().sum(-1, keepdim=True)
-    return (x * (length * (squares + UNIT_EPS).rsqrt())).to(x.dtype)
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=dtype)
+    return (x * (length * (norm.square() + UNIT_EPS).rsqrt())).to(x.dtype)

@@ -35,7 +35,7 @@ class Segments(NamedTuple):
 
     @classmethod
     def of(cls, sequences: Sequences, route: Route | None, total_memories: int) -> "Segments":
-        segment, total = sequences.index.flatten(), total_memories * sequences.total
+        segment, total = sequences.ids.flatten(), total_memories * sequences.total
         slots, order, inverse = 1, None, None
         if route is not None:
             slots = route.memories.shape[1]
@@ -115,7 +115,7 @@ def balance_loss(route: Route, segments: Segments, sequences: Sequences) -> Tens
     """
     num_memories = route.scores.shape[1]
     visits = segments.cu_seqlens.diff().view(-1, sequences.total)[:num_memories].T
-    index = sequences.index.flatten()
+    index = sequences.ids.flatten()
     lengths = index.new_zeros(sequences.total + 1).scatter_add(0, index, torch.ones_like(index))
     # The extra row of zeros is the padding's.
     shares = F.pad(visits, (0, 0, 0, 1)).to(route.scores.dtype) / lengths.clamp(min=1)[:, None]

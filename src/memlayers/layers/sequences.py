@@ -11,7 +11,7 @@ class Sequences(NamedTuple):
     """The sequences of a [B, T] batch. A model finds them once, for all its layers."""
 
     total: int  # N, empty sequences included
-    index: Tensor  # [B, T], each token's sequence, rising over the flattened batch; N at padding
+    ids: Tensor  # [B, T], each token's sequence, rising over the flattened batch; N at padding
     packed: bool  # whether sequences differ from rows
     masked: bool  # whether padding may lie before a real token
 
@@ -31,18 +31,18 @@ class Sequences(NamedTuple):
             real = attention_mask != 0
 
         if cu_seqlens is not None:
-            total, index = _from_borders(cu_seqlens, x)
+            total, ids = _from_borders(cu_seqlens, x)
         elif position_ids is not None:
             if position_ids.ndim == 2 and position_ids.shape[0] == 1:
                 position_ids = position_ids.expand(batch, -1)
             _check_per_token("position_ids", position_ids, x)
-            total, index = _from_positions(position_ids, real)
+            total, ids = _from_positions(position_ids, real)
         else:
-            total, index = batch, torch.arange(batch, device=x.device)[:, None].expand(-1, length)
+            total, ids = batch, torch.arange(batch, device=x.device)[:, None].expand(-1, length)
 
         if real is not None:
-            index = index.masked_fill(~real, total)
-        return cls(total, index, cu_seqlens is not None or total != batch, real is not None)
+            ids = ids.masked_fill(~real, total)
+        return cls(total, ids, cu_seqlens is not None or total != batch, real is not None)
 
     @property
     def are_rows(self) -> bool:
@@ -52,7 +52,7 @@ class Sequences(NamedTuple):
     @property
     def real(self) -> Tensor:
         """[B, T], False at padding."""
-        return self.index < self.total
+        return self.ids < self.total
 
     def clear_padding(self, x: Tensor) -> Tensor:
         """Zero [B, T, C] at padding, whatever was there."""
@@ -93,8 +93,8 @@ def _from_borders(cu_seqlens: Tensor, x: Tensor) -> tuple[int, Tensor]:
         "cu_seqlens must start at 0, never fall, and end within the flattened batch.",
     )
     ends = cu_seqlens[1:].long().contiguous()
-    index = torch.searchsorted(ends, torch.arange(tokens, device=x.device), right=True)
-    return ends.shape[0], index.view(x.shape[:2])
+    ids = torch.searchsorted(ends, torch.arange(tokens, device=x.device), right=True)
+    return ends.shape[0], ids.view(x.shape[:2])
 
 
 def _from_positions(position_ids: Tensor, real: Tensor | None) -> tuple[int, Tensor]:
@@ -109,10 +109,10 @@ def _from_positions(position_ids: Tensor, real: Tensor | None) -> tuple[int, Ten
         previous = torch.where(real, columns, -1).cummax(1).values[:, :-1]
         falls = position_ids[:, 1:] <= position_ids.gather(1, previous.clamp(min=0))
         restarts = falls & real[:, 1:] & (previous >= 0)
-    index = F.pad(restarts, (1, 0), value=True).flatten().cumsum(0) - 1
+    ids = F.pad(restarts, (1, 0), value=True).flatten().cumsum(0) - 1
     # Every sequence costs work, even an empty one, so counting them is worth one wait. A graph
     # cannot wait, and has to allow for one a token.
     in_graph = torch.compiler.is_compiling() or (
-        index.is_cuda and torch.cuda.is_current_stream_capturing()
+        ids.is_cuda and torch.cuda.is_current_stream_capturing()
     )
-    return batch * length if in_graph else int(index[-1]) + 1, index.view(batch, length)
+    return batch * length if in_graph else int(ids[-1]) + 1, ids.view(batch, length)

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from memlayers.ops import Diagnostics
+
 
 class MemoryState(NamedTuple):
     """The state of N sequences in E memories, the shared one last.
@@ -51,7 +53,7 @@ class LayerOutput(NamedTuple):
     state: Any  # the mixer's own kind of state, or None if none was asked for
     balance_loss: Tensor  # unweighted; zero without routing
     memories: Tensor | None = None  # [B, T, top_k], each token's choices; −1 at padding
-    diagnostics: Any = None  # the filter's, on request
+    diagnostics: Diagnostics | None = None  # [B, T, H, G]; with routing, [B, T, slots, H, G]
 
 
 def check_state(state: object, kind: type[State], shapes: list[tuple[int, ...] | None]) -> None:

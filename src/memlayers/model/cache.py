@@ -9,12 +9,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import Cache
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from memlayers.layers.state import AttentionState, MemoryState, State
 
 FORMAT = "memlayers-cache"
 FORMAT_VERSION = 1
 _KINDS: dict[str, type[State]] = {"memory": MemoryState, "attention": AttentionState}
+
+# What `generate` and the output classes call the cache: transformers renamed it during version 5.
+CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_key_values"
 
 
 class MemoryCache(Cache):
@@ -121,6 +125,16 @@ class MemoryCache(Cache):
             for field, part in state._asdict().items()
             if part is not None
         }
+
+
+def given_cache(cache: object, past_key_values: object) -> MemoryCache | None:
+    """The cache that a model was given, under either name."""
+    if cache is not None and past_key_values is not None:
+        raise ValueError("cache and past_key_values are two names for one argument: pass one.")
+    cache = past_key_values if cache is None else cache
+    if cache is not None and not isinstance(cache, MemoryCache):
+        raise ValueError(f"The cache must be a MemoryCache, got {type(cache).__name__}.")
+    return cache
 
 
 def _check_format(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:

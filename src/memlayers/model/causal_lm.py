@@ -12,7 +12,7 @@ from transformers.utils import can_return_tuple
 
 from memlayers.layers import Sequences
 from memlayers.layers.linear import Linear, widen
-from memlayers.model.cache import MemoryCache
+from memlayers.model.cache import CACHE_NAME, MemoryCache, given_cache
 from memlayers.model.config import MemoryConfig
 from memlayers.model.decoder import MemoryModel, MemoryPreTrainedModel
 
@@ -51,6 +51,7 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
         output_hidden_states: bool | None = None,
         logits_to_keep: int = 0,
         num_items_in_batch: Tensor | int | None = None,
+        cache: MemoryCache | None = None,
     ) -> CausalLMOutput:
         """Predict each next token.
 
@@ -60,18 +61,20 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
             cu_seqlens: The documents' borders in the flattened batch, on the device, perhaps
                 padded with empty ones. Unlike `position_ids`, they cost no wait on the host.
             labels: [B, T], not shifted; −100 is ignored, and so is each document's first token.
-            use_cache: By default, true if a cache is given, or in evaluation without labels or packs.
+            use_cache: By default, true with a cache, or in evaluation without labels or packs.
             logits_to_keep: Project only this many last tokens; 0 is all.
             num_items_in_batch: The targets in a whole accumulated batch. The losses are then this
                 call's share of that batch's.
+            cache: Another name for `past_key_values`.
         """
-        if labels is not None and use_cache is None and past_key_values is None:
+        cache = given_cache(cache, past_key_values)
+        if labels is not None and use_cache is None and cache is None:
             use_cache = False
         decoded = self.model(
             input_ids,
             attention_mask,
             position_ids,
-            past_key_values,
+            cache,
             inputs_embeds,
             use_cache,
             cu_seqlens,
@@ -97,26 +100,36 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
         return CausalLMOutput(
             loss=loss,
             logits=logits,
-            past_key_values=decoded.past_key_values,
             hidden_states=decoded.hidden_states,
             lm_loss=lm_loss,
             balance_loss=balance_loss,
+            **{CACHE_NAME: getattr(decoded, CACHE_NAME)},
         )
 
     def _prepare_cache_for_generation(
         self, generation_config: GenerationConfig, model_kwargs: Any, *args: Any, **kwargs: Any
-    ) -> None:
+    ) -> Any:
         if generation_config.cache_implementation is not None:
             raise ValueError("This model has its own cache: leave cache_implementation unset.")
-        if model_kwargs.get("past_key_values") is not None:
-            if not generation_config.use_cache:
-                raise ValueError("past_key_values cannot be continued with use_cache=False.")
-            super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
-        elif generation_config.use_cache:
-            model_kwargs["past_key_values"] = MemoryCache()
+        cache = given_cache(
+            model_kwargs.pop("cache", None), model_kwargs.pop("past_key_values", None)
+        )
+        if cache is None:
+            if generation_config.use_cache:
+                model_kwargs[CACHE_NAME] = MemoryCache()
+            return
+        # Either would have `generate` feed the cached tokens in again.
+        if cache.states and (
+            generation_config.prefill_chunk_size or not generation_config.use_cache
+        ):
+            raise ValueError(
+                "A cache cannot be continued with prefill_chunk_size or use_cache=False."
+            )
+        model_kwargs[CACHE_NAME] = cache
+        super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
 
     def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
-        cache, new_tokens = kwargs.get("past_key_values"), kwargs.get("next_sequence_length")
+        cache, new_tokens = kwargs.get(CACHE_NAME), kwargs.get("next_sequence_length")
         if isinstance(cache, MemoryCache) and cache.states:
             if new_tokens is not None and new_tokens <= 0:
                 raise ValueError(
@@ -127,14 +140,14 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
             repeats, remainder = divmod(input_ids.shape[0], cache.batch_size)
             if repeats > 1 and not remainder:
                 cache.batch_repeat_interleave(repeats)
-        inputs = super().prepare_inputs_for_generation(input_ids, *args, **kwargs)
+        inputs = super().prepare_inputs_for_generation(input_ids, *args, **kwargs)  # type: ignore[misc]
         inputs.pop("position_ids", None)  # they never restart here, and finding that out is a wait
         return inputs
 
 
 def _next_tokens(labels: Tensor, sequences: Sequences) -> Tensor:
     """Each token's target: the next label, if that belongs to the same sequence."""
-    continues = sequences.real[:, 1:] & (sequences.index[:, 1:] == sequences.index[:, :-1])
+    continues = sequences.real[:, 1:] & (sequences.ids[:, 1:] == sequences.ids[:, :-1])
     targets = torch.full_like(labels, IGNORE, dtype=torch.long)
     targets[:, :-1] = labels[:, 1:].long().masked_fill(~continues, IGNORE)
     return targets

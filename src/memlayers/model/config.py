@@ -40,6 +40,7 @@ class MemoryConfig(PreTrainedConfig):
 
     model_type = "memlayers"
     keys_to_ignore_at_inference: ClassVar[list[str]] = [
+        "cache",
         "past_key_values",
         "lm_loss",
         "balance_loss",

@@ -14,7 +14,7 @@ from transformers.utils import can_return_tuple
 from memlayers.layers import Attention, MemoryLayer, Sequences
 from memlayers.layers.linear import INIT_STD, Linear
 from memlayers.layers.state import State
-from memlayers.model.cache import MemoryCache
+from memlayers.model.cache import CACHE_NAME, MemoryCache, given_cache
 from memlayers.model.config import ATTENTION, MemoryConfig
 
 
@@ -113,8 +113,9 @@ class MemoryModel(MemoryPreTrainedModel):
         use_cache: bool | None = None,
         cu_seqlens: Tensor | None = None,
         output_hidden_states: bool | None = None,
+        cache: MemoryCache | None = None,
     ) -> DecoderOutput:
-        x, cache = self._embed(input_ids, inputs_embeds), past_key_values
+        x, cache = self._embed(input_ids, inputs_embeds), given_cache(cache, past_key_values)
         states = self._states(cache)
         seen = 0 if cache is None else cache.seen_tokens
         if attention_mask is not None:
@@ -144,12 +145,13 @@ class MemoryModel(MemoryPreTrainedModel):
         if use_cache:  # only now, so that an error in any layer leaves the cache as it was
             cache = MemoryCache() if cache is None else cache
             cache.states, cache.seen_tokens = states, seen + x.shape[1]
+        held: dict[str, Any] = {CACHE_NAME: cache if use_cache else None}
         return DecoderOutput(
             last_hidden_state=x,
-            past_key_values=cache if use_cache else None,
             hidden_states=(*hidden_states, x) if output_hidden_states else None,
             balance_loss=torch.stack(balance_losses).sum() / max(self.routed_layers, 1),
             sequences=sequences,
+            **held,
         )
 
     def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Any:
@@ -162,8 +164,6 @@ class MemoryModel(MemoryPreTrainedModel):
         return self.embed_tokens(input_ids)
 
     def _states(self, cache: MemoryCache | None) -> list[Any]:
-        if cache is not None and not isinstance(cache, MemoryCache):
-            raise ValueError(f"past_key_values must be a MemoryCache, got {type(cache).__name__}.")
         if cache is None or not cache.states:
             return [None] * len(self.layers)
         if len(cache.states) != len(self.layers):
