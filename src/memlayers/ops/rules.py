@@ -158,5 +158,4 @@ def _write_along_keys(
 
 
 def _choose(backend: str, inputs: Inputs) -> str:
-    name = resolve_backend(backend, inputs.k.device, inputs.k.dtype, inputs.k.shape[3])
-    return "reference" if name == "chunked" else name
+    return resolve_backend(backend, inputs.k.device, inputs.k.dtype, inputs.k.shape[3])

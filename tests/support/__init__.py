@@ -1,0 +1,1 @@
+"""What tests share: the tolerances, and inputs for the ops."""
