@@ -1,0 +1,51 @@
+import pytest
+import torch
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
+
+from layers.builders import WIDTH, assert_close, build_layer, noise
+from memlayers.layers import attention
+
+
+@torch.no_grad()
+def test_it_is_llamas_attention():
+    layer, x = build_layer("attention"), noise(2, 11, WIDTH)
+    config = LlamaConfig(hidden_size=WIDTH, num_attention_heads=2, attn_implementation="sdpa")
+    llama = LlamaAttention(config, 0)
+    weights = [*layer.in_proj.weight.chunk(3), layer.out_proj.weight]
+    llama.load_state_dict({f"{n}_proj.weight": w for n, w in zip("qkvo", weights, strict=True)})
+    rotation = LlamaRotaryEmbedding(config)(x, torch.arange(11)[None])
+    expected = llama(x, position_embeddings=rotation, attention_mask=None)[0]
+    assert_close(layer(x).hidden, expected, torch.float32)
+
+
+def run_pack(layer, length, device):
+    """The output, the input's gradient, and the bytes saved for the backward."""
+    x, saved = noise(1, length, WIDTH, device=device).requires_grad_(), {}
+    cu_seqlens = torch.tensor([0, 5, 40, length], device=device)
+
+    def save(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+        hidden = layer(x, cu_seqlens=cu_seqlens, return_state=False).hidden
+    return hidden, torch.autograd.grad(hidden.square().sum(), x)[0], sum(saved.values())
+
+
+def test_a_long_pack_goes_block_by_block_in_linear_memory(monkeypatch, device):
+    layer = build_layer("attention").to(device)
+    *whole, _ = run_pack(layer, 200, device)
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 64)
+    *blocked, saved = run_pack(layer, 200, device)
+    for got, expected in zip(blocked, whole, strict=True):
+        assert_close(got, expected, torch.float32)
+    assert run_pack(layer, 800, device)[2] <= 4 * saved
+
+
+def test_packs_that_it_cannot_serve_are_refused():
+    layer, x = build_layer("attention"), noise(2, 4, WIDTH)
+    with pytest.raises(ValueError, match="no state for packed sequences"):
+        layer(x, cu_seqlens=torch.tensor([0, 2, 4, 8]))
+    with pytest.raises(ValueError, match="border at the start of every row"):
+        layer(x, cu_seqlens=torch.tensor([0, 2, 8]), return_state=False)

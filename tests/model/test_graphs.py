@@ -1,0 +1,56 @@
+"""Static shapes, no graph break and no wait on the host."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from layers.builders import assert_close
+from model.tiny import build_hybrid, tokens
+
+
+def pack(length, device, first=3):
+    ids = tokens(2, length, device, seed=first)
+    borders = [0, first, length, 2 * length, 2 * length]
+    cu_seqlens = torch.tensor(borders, device=device, dtype=torch.int32)
+    return {"input_ids": ids, "labels": ids, "cu_seqlens": cu_seqlens}
+
+
+def loss_and_gradients(model, batch):
+    loss = model(**batch).loss
+    return loss, *torch.autograd.grad(loss, list(model.parameters()))
+
+
+def test_one_graph_serves_every_routing_and_packing(device):
+    torch.compiler.reset()
+    model, counter = build_hybrid(device).train(), CompileCounter()
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for batch in (pack(8, device), pack(8, device, first=6)):
+        results = [loss_and_gradients(each, batch) for each in (compiled, model)]
+        for got, expected in zip(*results, strict=True):
+            assert_close(got, expected, torch.float32, bayesian=True)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.gpu
+def test_a_training_step_never_waits_and_replays_from_a_cuda_graph():
+    model, batch = build_hybrid("cuda").train(), pack(40, "cuda")
+
+    def step():
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            loss = model(**batch).loss
+        return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
+
+    step()  # compiles the kernels
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = step()
+    for name, tensor in pack(40, "cuda", first=17).items():
+        batch[name].copy_(tensor)
+    graph.replay()
+    for got, expected in zip(replayed, step(), strict=True):
+        assert_close(got, expected, torch.bfloat16)
