@@ -20,11 +20,11 @@ def loss_and_gradients(model, batch):
     return loss, *torch.autograd.grad(loss, list(model.parameters()))
 
 
-def test_one_graph_serves_every_routing_and_packing(device):
+def test_one_graph_serves_every_routing_packing_and_length(device):
     torch.compiler.reset()
     model, counter = build_hybrid(device).train(), CompileCounter()
-    compiled = torch.compile(model, backend=counter, fullgraph=True)
-    for batch in (pack(8, device), pack(8, device, first=6)):
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    for batch in (pack(9, device), pack(9, device, first=6), pack(70, device)):
         results = [loss_and_gradients(each, batch) for each in (compiled, model)]
         for got, expected in zip(*results, strict=True):
             assert_close(got, expected, torch.float32, bayesian=True)

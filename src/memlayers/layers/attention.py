@@ -108,10 +108,8 @@ def _positions(sequences: Sequences) -> Tensor:
     before = real.cumsum(1) - real
     if not sequences.packed:
         return before
-    starts = before.new_zeros(sequences.total + 1).scatter_reduce(
-        0, sequences.ids.flatten(), before.flatten(), "amin", include_self=False
-    )
-    return before - starts[sequences.ids]
+    rising = sequences.ids.masked_fill(~sequences.real, -1).cummax(1).values
+    return before - before.gather(1, torch.searchsorted(rising, rising))
 
 
 def _attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, group: Tensor) -> Tensor:
