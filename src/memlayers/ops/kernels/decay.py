@@ -69,6 +69,12 @@ def channel_decay(log_decay: tensor, chunk: Chunk, start: tensor, SPEC: constexp
 
 
 @triton.jit
+def squared(steps: tensor) -> tensor:
+    """The log decays of Φ²."""
+    return tl.maximum(2 * steps, FLOOR * LOG2_E, tl.PropagateNan.ALL)
+
+
+@triton.jit
 def factor_blocks(
     steps: tensor, half: tensor, SPEC: constexpr
 ) -> tuple[tensor, tensor, tensor, tensor]:

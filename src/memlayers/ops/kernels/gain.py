@@ -58,7 +58,7 @@ def gain_forward(
     heads, key_dim, dtype = spec.heads, spec.key_dim, spec.operand_dtype
     writes = pack.per_token(heads, key_dim, dtype=dtype)
     spread = pack.per_token(heads, dtype=torch.float32)
-    solves = pack.per_chunk(heads, CHUNK, CHUNK, dtype=dtype)
+    solves = pack.per_chunk(heads, CHUNK, CHUNK, dtype=spec.solve_dtype)
     history = pack.per_chunk(heads, key_dim, key_dim, dtype=dtype) if training else None
     final, stash = _scan_buffers(pack, spec, return_state)
     if not pack.traced:

@@ -17,6 +17,7 @@ from memlayers.ops.kernels.decay import (
     channel_decay,
     decay_gradient,
     scalar_decay,
+    squared,
 )
 from memlayers.ops.kernels.gain_scan import load_cov
 from memlayers.ops.kernels.tiles import (
@@ -38,10 +39,10 @@ from memlayers.ops.kernels.tiles import (
 
 @triton.jit
 def scalar_gradients(
-    tokens: tuple[tensor, ...],
-    numbers: tuple[tensor, ...],
-    matrices: tuple[tensor, ...],
-    outputs: tuple[tensor, ...],
+    tokens: tl.tuple,
+    numbers: tl.tuple,
+    matrices: tl.tuple,
+    outputs: tl.tuple,
     chunk: Chunk,
     part: tensor,
     SPEC: constexpr,
@@ -91,10 +92,10 @@ def scalar_gradients(
 
 @triton.jit
 def gradients_by_channel(
-    tokens: tuple[tensor, ...],
-    numbers: tuple[tensor, ...],
-    matrices: tuple[tensor, ...],
-    outputs: tuple[tensor, ...],
+    tokens: tl.tuple,
+    numbers: tl.tuple,
+    matrices: tl.tuple,
+    outputs: tl.tuple,
     chunk: Chunk,
     part: tensor,
     SPEC: constexpr,
@@ -132,7 +133,7 @@ def gradients_by_channel(
     pairs = lower(tl.full([CHUNK, CHUNK], 1.0, tl.float32), -1)
     added = noise[:, None] + zero
     added, dnoise, half_flow = add_score_gradients(
-        added, sent + dz_k, zero, pairs, dz_k, added, 2 * decay.within, SPEC
+        added, sent + dz_k, zero, pairs, dz_k, added, squared(decay.within), SPEC
     )
     store_numbers(dnoise_out, chunk, tl.sum(dnoise, 1), SPEC, part, SPEC.key_tiles)
     dk += added * dz
@@ -158,13 +159,13 @@ def gradients_by_channel(
 
 @kernel
 def gain_gradients(
-    tokens: tuple[tensor, ...],
+    tokens: tl.tuple,
     process_var: tensor,
     obs_var: tensor,
     spreads: tensor,
     pulls: tensor,
-    matrices: tuple[tensor, ...],
-    outputs: tuple[tensor, ...],
+    matrices: tl.tuple,
+    outputs: tl.tuple,
     cu_seqlens: tensor,
     sequences: tensor,
     length: tensor,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from memlayers.ops.kernels.decay import Decay, add_scores, channel_decay, mix, scalar_decay
+from memlayers.ops.kernels.decay import Decay, add_scores, channel_decay, mix, scalar_decay, squared
 from memlayers.ops.kernels.tiles import (
     CHUNK,
     Chunk,
@@ -26,6 +26,7 @@ from memlayers.ops.kernels.tiles import (
     square_of,
     store_keys,
     store_numbers,
+    transposed,
     with_diagonal,
 )
 from memlayers.ops.kernels.triangular import factor_gram
@@ -215,7 +216,7 @@ def gain_scan(
             if SPEC.diagonal:
                 added = tl.broadcast_to(noise[:, None], keys.shape)
                 ones = operand(tl.full([CHUNK, CHUNK], 1.0, tl.float32), SPEC)
-                added = mix(ones, added, 2 * decay.within, SPEC, SPLIT=True)
+                added = mix(ones, added, squared(decay.within), SPEC, SPLIT=True)
                 z += tl.trans(added * keys)
                 gram = add_scores(gram, keys, tl.trans(z), decay.within, SPEC, SPLIT=True)
             else:
@@ -227,6 +228,7 @@ def gain_scan(
         publish(SPEC)
 
         solve, spread = factor_gram(gram, variance, noise * norms, SPEC)
+        solve = tl.trans(solve)
         tl.store(square_of(solves_out, chunk), solve)
         store_numbers(spread_out, chunk, spread, SPEC)
         precision = 1.0 / (spread + variance)
@@ -234,7 +236,7 @@ def gain_scan(
         for row in range(0, SPEC.key_dim, SPEC.key_tile):
             decay = tile_decay(scalar, log_decay, chunk, row, SPEC)
             u = mix_tokens(None, solve, take(stash, entry, row, z, SPEC), decay, SPEC, False)
-            store_keys(writes_out, chunk, row, tl.trans(u * precision[None, :]), SPEC)
+            store_keys(writes_out, chunk, row, transposed(u * precision[None, :], writes_out), SPEC)
             z = u * (decay.until * tl.sqrt(precision)[None, :])
             put(stash, entry, row, z, SPEC)
         publish(SPEC)
@@ -329,7 +331,7 @@ def gain_scan_backward(
             dz = mix_tokens(None, solve, take(stash, entry, row, du, SPEC), decay, SPEC, True)
             keys = tl.trans(load_keys(k, chunk, row, SPEC, SPEC.group))
             dz = mix_tokens(dz, dgram, keys, decay, SPEC, True)
-            store_keys(dz_out, chunk, row, tl.trans(dz), SPEC)
+            store_keys(dz_out, chunk, row, transposed(dz, dz_out), SPEC)
             du = 0.5 * outer(dz, decay.since, SPEC)
             put(stash, entry, row, du, SPEC)
         publish(SPEC)

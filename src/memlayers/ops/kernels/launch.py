@@ -18,6 +18,20 @@ Tensors = tuple[Tensor | None, ...]
 SHORTEST_PIECE = 1024
 
 
+@functools.cache
+class _constants:  # noqa: N801
+    """A `Spec` as kernels see it, with every number a constexpr. There is one for each `Spec`."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._name = repr(spec)
+        for name in dir(spec):
+            if isinstance(value := getattr(spec, name), int):
+                setattr(self, name, constexpr(value))
+
+    def __repr__(self) -> str:  # Triton's key for its cache on disk
+        return self._name
+
+
 class Pack(NamedTuple):
     """The sequences of a call. A batch is a pack with no `cu_seqlens`."""
 
@@ -76,7 +90,7 @@ class Pack(NamedTuple):
         """Launch `programs` programs for each head. With none, the kernel is only compiled."""
         with torch.cuda.device_of(self.like):
             function[(programs * spec.heads,)](
-                *args, *self[:3], spec, num_warps=spec.warps, num_stages=spec.stages, **flags
+                *args, *self[:3], _constants(spec), num_warps=spec.warps, num_stages=spec.stages, **flags
             )
 
 

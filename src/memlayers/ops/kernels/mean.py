@@ -85,7 +85,7 @@ def mean_forward(
     if erase and (training or return_errors):
         errors = pack.per_token(heads, value_dim, dtype=dtype, cleared=return_errors)
     if erase and solves is None:
-        solves = new_solves = torch.empty_like(scores)
+        solves = new_solves = torch.empty_like(scores, dtype=spec.solve_dtype)
     folded = tuple(
         pack.per_token(heads, key_dim, dtype=dtype, cleared=False) if needed else None
         for needed in (spec.diagonal, spec.diagonal and erase, spec.diagonal)
@@ -93,7 +93,7 @@ def mean_forward(
     if not pack.traced:
         tiles = tiling.for_chunks(spec, tiling.gpu_of(v.device))
         inputs = q, k, writes, strength, log_decay
-        pack.run(mean_prepare, pack.pieces(CHUNK), tiles, *inputs, scores, new_solves, scales, *folded)
+        pack.run(mean_prepare, pack.pieces(CHUNK), tiles, *inputs, scores, solves, scales, *folded, SOLVED=new_solves is None)
         prepared = (*(folded if spec.diagonal else inputs[:3]), scores, solves, scales)
         _scan(pack, spec, prepared, (v, None, mean), (y, errors, history, final), backward=False)
     return y, errors, final, history, scores, new_solves, scales, *folded

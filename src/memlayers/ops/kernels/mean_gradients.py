@@ -30,9 +30,9 @@ from memlayers.ops.kernels.tiles import (
 
 @triton.jit
 def finish_scalar(
-    sums: tuple[tensor, ...],
-    inputs: tuple[tensor, ...],
-    outputs: tuple[tensor, ...],
+    sums: tl.tuple,
+    inputs: tl.tuple,
+    outputs: tl.tuple,
     chunk: Chunk,
     part: tensor,
     SPEC: constexpr,
@@ -90,9 +90,9 @@ def finish_scalar(
 
 @triton.jit
 def finish_by_channel(
-    sums: tuple[tensor, ...],
-    inputs: tuple[tensor, ...],
-    outputs: tuple[tensor, ...],
+    sums: tl.tuple,
+    inputs: tl.tuple,
+    outputs: tl.tuple,
     chunk: Chunk,
     part: tensor,
     SPEC: constexpr,
@@ -136,13 +136,13 @@ def finish_by_channel(
 
 @kernel
 def mean_gradients(
-    inputs: tuple[tensor, ...],
+    inputs: tl.tuple,
     errors: tensor,
     dy: tensor,
     dv: tensor,
     history: tensor,
     dhistory: tensor,
-    outputs: tuple[tensor, ...],
+    outputs: tl.tuple,
     cu_seqlens: tensor,
     sequences: tensor,
     length: tensor,

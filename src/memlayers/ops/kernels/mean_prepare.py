@@ -15,7 +15,7 @@ from memlayers.ops.kernels.tiles import (
     square_of,
     store_keys,
 )
-from memlayers.ops.kernels.triangular import invert_unit_lower
+from memlayers.ops.kernels.triangular import invert_unit_lower, times_solve
 
 
 @kernel
@@ -26,7 +26,7 @@ def mean_prepare(
     strength: tensor,
     log_decay: tensor,
     scores_out: tensor,
-    solves_out: tensor,
+    solves: tensor,
     scales_out: tensor,
     q_out: tensor,
     k_out: tensor,
@@ -35,8 +35,9 @@ def mean_prepare(
     sequences: tensor,
     length: tensor,
     SPEC: constexpr,
+    SOLVED: constexpr,
 ) -> None:
-    """Store the scores qₜᵀΦₜₛwₛ, the solve (I + strictly lower kₜᵀΦₜₛwₛ)⁻¹, and the decays.
+    """Store the solve (I + strictly lower kₜᵀΦₜₛwₛ)⁻¹, the scores qₜᵀΦₜₛwₛ times it, and the decays.
 
     Scalar decay is stored as two scales a token: for its reads of the incoming state, and for its
     write to the outgoing one. Decay by channel is folded into copies of q, k and w, and the scales
@@ -62,11 +63,11 @@ def mean_prepare(
             if SPEC.erase:
                 store_keys(k_out, chunk, start, keys * decay.since, SPEC)
             scores = add_scores(scores, queries, w, decay.within, SPEC)
-            if solves_out is not None:
+            if SPEC.erase and not SOLVED:
                 overlap = add_scores(overlap, keys, w, decay.within, SPEC)
         else:
             scores = dot(queries, tl.trans(w), scores, SPEC)
-            if solves_out is not None:
+            if SPEC.erase and not SOLVED:
                 overlap = dot(keys, tl.trans(w), overlap, SPEC)
 
     if SPEC.diagonal:
@@ -77,7 +78,12 @@ def mean_prepare(
         scales = scales_out + chunk.entry * (2 * CHUNK) + tl.arange(0, CHUNK)
         tl.store(scales, scalar.since)
         tl.store(scales + CHUNK, scalar.until * weight)
-    tl.store(square_of(scores_out, chunk), lower(scores * pair_weight))
-    if solves_out is not None:
-        solve = invert_unit_lower(lower(overlap * pair_weight, -1), SPEC)
-        tl.store(square_of(solves_out, chunk), solve)
+    scores = lower(scores * pair_weight)
+    if SPEC.erase:
+        if SOLVED:
+            solve = tl.load(square_of(solves, chunk))
+        else:
+            solve = invert_unit_lower(lower(overlap * pair_weight, -1), SPEC)
+            tl.store(square_of(solves, chunk), solve)
+        scores = times_solve(scores, solve, SPEC)
+    tl.store(square_of(scores_out, chunk), scores)

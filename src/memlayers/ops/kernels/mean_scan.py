@@ -22,7 +22,9 @@ from memlayers.ops.kernels.tiles import (
     operand,
     square_of,
     store_values,
+    transposed,
 )
+from memlayers.ops.kernels.triangular import times_solve
 
 
 @triton.jit
@@ -65,8 +67,8 @@ def decayed(tile: tensor, scales: tensor, chunk: Chunk, start: tensor, SPEC: con
 
 @triton.jit
 def step_forward(
-    state: tuple[tensor, ...],
-    prepared: tuple[tensor, ...],
+    state: tl.tuple,
+    prepared: tl.tuple,
     v: tensor,
     y_out: tensor,
     errors_out: tensor,
@@ -74,13 +76,13 @@ def step_forward(
     row: tensor,
     given: Chunk,
     SPEC: constexpr,
-) -> tuple[tensor, ...]:
+) -> tl.tuple:
     q, k, writes, scores, solves, scales = prepared
     GROUP: constexpr = 1 if SPEC.diagonal else SPEC.group
     recalled, read, keys = None, None, ()
     for i in tl.static_range(SPEC.key_tiles):
         if SPEC.erase or writes is None:
-            keys = (*keys, load_keys(k, chunk, i * SPEC.key_tile, SPEC, GROUP))
+            keys = keys + (load_keys(k, chunk, i * SPEC.key_tile, SPEC, GROUP),)
         if SPEC.erase:
             recalled = dot(state[i], tl.trans(keys[i]), recalled, SPEC)
         if y_out is not None:
@@ -90,27 +92,28 @@ def step_forward(
     errors = tl.trans(load_values(v, given, row, SPEC))
     if SPEC.erase:
         errors = errors - scaled(recalled, scales, chunk, 0, SPEC)
-        errors = dot(errors, tl.trans(tl.load(square_of(solves, chunk))), None, SPEC)
     if y_out is not None:
         read = scaled(read, scales, chunk, 0, SPEC)
         read = dot(errors, tl.trans(tl.load(square_of(scores, chunk))), read, SPEC)
-        store_values(y_out, chunk, row, tl.trans(read), SPEC)
+        store_values(y_out, chunk, row, transposed(read, y_out), SPEC)
+    if SPEC.erase:
+        errors = times_solve(errors, tl.trans(tl.load(square_of(solves, chunk))), SPEC)
     if errors_out is not None:
-        store_values(errors_out, chunk, row, tl.trans(errors), SPEC)
+        store_values(errors_out, chunk, row, transposed(errors, errors_out), SPEC)
 
     errors = scaled(errors, scales, chunk, 1, SPEC)
     updated = ()
     for i in tl.static_range(SPEC.key_tiles):
         w = keys[i] if writes is None else load_keys(writes, chunk, i * SPEC.key_tile, SPEC)
         kept = decayed(state[i], scales, chunk, i * SPEC.key_tile, SPEC)
-        updated = (*updated, dot(errors, w, kept, SPEC))
+        updated = updated + (dot(errors, w, kept, SPEC, SPLIT=SPEC.erase),)
     return updated
 
 
 @triton.jit
 def step_backward(
-    dstate: tuple[tensor, ...],
-    prepared: tuple[tensor, ...],
+    dstate: tl.tuple,
+    prepared: tl.tuple,
     dy: tensor,
     derrors: tensor,
     dv_out: tensor,
@@ -118,24 +121,25 @@ def step_backward(
     row: tensor,
     given: Chunk,
     SPEC: constexpr,
-) -> tuple[tensor, ...]:
+) -> tl.tuple:
     q, k, writes, scores, solves, scales = prepared
     GROUP: constexpr = 1 if SPEC.diagonal else SPEC.group
     dv, keys = None, ()
     for i in tl.static_range(SPEC.key_tiles):
         if SPEC.erase or writes is None:
-            keys = (*keys, load_keys(k, chunk, i * SPEC.key_tile, SPEC, GROUP))
+            keys = keys + (load_keys(k, chunk, i * SPEC.key_tile, SPEC, GROUP),)
         w = keys[i] if writes is None else load_keys(writes, chunk, i * SPEC.key_tile, SPEC)
         dv = dot(dstate[i], tl.trans(w), dv, SPEC)
 
-    dread = tl.trans(load_values(dy, given, row, SPEC))
-    dv = dot(dread, tl.load(square_of(scores, chunk)), scaled(dv, scales, chunk, 1, SPEC), SPEC)
+    dv = scaled(dv, scales, chunk, 1, SPEC)
     if derrors is not None:
         dv += tl.trans(load_values(derrors, given, row, SPEC))
     if SPEC.erase:
-        dv = dot(dv, tl.load(square_of(solves, chunk)), None, SPEC)
+        dv = times_solve(dv, tl.load(square_of(solves, chunk)), SPEC)
+    dread = tl.trans(load_values(dy, given, row, SPEC))
+    dv = dot(dread, tl.load(square_of(scores, chunk)), dv, SPEC)
     if dv_out is not None:
-        store_values(dv_out, chunk, row, tl.trans(dv), SPEC)
+        store_values(dv_out, chunk, row, transposed(dv, dv_out), SPEC)
 
     dread = scaled(dread, scales, chunk, 0, SPEC)
     drecalled = scaled(-dv, scales, chunk, 0, SPEC)
@@ -145,13 +149,13 @@ def step_backward(
         tile = dot(dread, load_keys(q, chunk, i * SPEC.key_tile, SPEC, GROUP), tile, SPEC)
         if SPEC.erase:
             tile = dot(drecalled, keys[i], tile, SPEC)
-        updated = (*updated, tile)
+        updated = updated + (tile,)
     return updated
 
 
 @kernel
 def mean_scan(
-    prepared: tuple[tensor, ...],
+    prepared: tl.tuple,
     source: tensor,
     derrors: tensor,
     initial: tensor,
@@ -201,10 +205,10 @@ def mean_scan(
         if initial is not None:
             at, mask = public_tile(initial, entry, row, i * SPEC.key_tile, SPEC)
             tile += tl.trans(tl.load(at, mask & first & has_values, other=0.0))
-        state = (*state, tile)
+        state = state + (tile,)
 
     chunks = tl.cdiv(tl.minimum(piece.left, piece_size), CHUNK)
-    for step in range(chunks):
+    for step in tl.range(chunks, num_stages=SPEC.stages):
         chunk = chunk_of(piece, chunks - 1 - step if BACKWARD else step, SPEC)
         given = chunk
         if SUMMARY:

@@ -55,10 +55,10 @@ def wrapped(angle: tensor) -> tensor:
 
 @kernel
 def turn_pairs(
-    sources: tuple[tensor, ...],
+    sources: tl.tuple,
     angle: tensor,
     totals: tensor,
-    targets: tuple[tensor, ...],
+    targets: tl.tuple,
     whole_out: tensor,
     piece_size: tensor,
     cu_seqlens: tensor,
@@ -101,8 +101,8 @@ def turn_pairs(
 
 @kernel
 def angle_gradients(
-    turned: tuple[tensor, ...],
-    dturned: tuple[tensor, ...],
+    turned: tl.tuple,
+    dturned: tl.tuple,
     dwhole: tensor,
     totals: tensor,
     dangle_out: tensor,

@@ -145,6 +145,12 @@ def store_values(x: tensor, chunk: Chunk, start: tensor, tile: tensor, SPEC: con
 
 
 @triton.jit
+def transposed(tile: tensor, out: tensor) -> tensor:
+    """Round for `out` first, so that fewer bytes pass through shared memory."""
+    return tl.trans(tile.to(out.dtype.element_ty))
+
+
+@triton.jit
 def load_numbers(x: tensor, chunk: Chunk, SPEC: constexpr, PADDING: constexpr = 0.0) -> tensor:
     """One number a token, as float32 [CHUNK]. A missing tensor is all padding."""
     if x is None:

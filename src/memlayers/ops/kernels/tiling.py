@@ -39,15 +39,18 @@ class Spec:
     float32: bool
     diagonal: bool  # a decay for each channel
     erase: bool = False
-    key_tile: int = 0
-    value_tile: int = 0
-    panel: int = 0  # pivots that one warp eliminates by itself
+    key_tile: int = 64
+    value_tile: int = 64
     warps: int = 4
     stages: int = 1
 
     @property
     def operand_dtype(self) -> torch.dtype:
         return torch.float32 if self.float32 else torch.bfloat16
+
+    @property
+    def solve_dtype(self) -> torch.dtype:
+        return torch.float32 if self.float32 else torch.float16
 
     @property
     def key_tiles(self) -> int:
@@ -98,4 +101,4 @@ def for_mean_scan(spec: Spec, gpu: Gpu) -> Spec:
 def for_gain_scan(spec: Spec, gpu: Gpu) -> Spec:
     lean = spec.float32 or spec.diagonal or not gpu.roomy
     tile = _tile(spec.key_dim, 64 if lean or 128 < spec.key_dim <= 192 else 128)
-    return replace(spec, key_tile=tile, panel=16, warps=8 if tile == 128 else 4)
+    return replace(spec, key_tile=tile, warps=8 if tile == 128 else 4)
