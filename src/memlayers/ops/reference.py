@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from memlayers.ops.rotation import turn_rows
+from memlayers.ops.matrices import symmetric, turn_rows
 from memlayers.ops.types import Diagnostics, Filter, Inputs, State, count_sequences, state_dtype
 
 Tensors = tuple[Tensor, ...]
@@ -80,7 +80,7 @@ def bayesian(
         beta = 1 / (obs_var + spread)
         e = t.v - dot(mean, t.k)
         mean = mean + beta * u * e.mT
-        cov = _symmetric(cov - beta * u * u.mT)
+        cov = symmetric(cov - beta * u * u.mT)
 
         y = dot(mean, t.q)
         if not diagnostics:
@@ -90,13 +90,9 @@ def bayesian(
 
     numbers = [noise.process_var, noise.obs_var, noise.log_carry]
     groups = noise.obs_var.shape[3]
-    (y, *report), (mean, cov) = _run(step, inputs, numbers, [_symmetric(noise.cov)], groups)
+    (y, *report), (mean, cov) = _run(step, inputs, numbers, [symmetric(noise.cov)], groups)
     state = State(mean.transpose(2, 3).flatten(3), cov) if inputs.return_state else None
     return y.to(inputs.v.dtype), state, Diagnostics(*report) if diagnostics else None
-
-
-def _symmetric(cov: Tensor) -> Tensor:
-    return (cov + cov.mT) / 2
 
 
 Step = Callable[..., tuple[Tensors, Tensors]]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from memlayers.ops.backend import Gains, Reads
 from memlayers.ops.chunked.driver import run
-from memlayers.ops.rotation import turn
+from memlayers.ops.matrices import symmetric, turn
 from memlayers.ops.types import count_sequences, state_dtype
 
 
@@ -27,7 +27,7 @@ def gain_pass(
     tokens = [k, _channels(log_decay), _channels(process_var), _channels(obs_var)]
     size = _chunk_size(k, log_decay)
     cov, (writes, spread), solve = run("gain", size, cu_seqlens, cov, tokens, [k.shape[3], 1])
-    return Gains(writes, spread.squeeze(3), cov if return_state else None, solve)
+    return Gains(writes, spread.squeeze(3), symmetric(cov) if return_state else None, solve)
 
 
 def mean_pass(

@@ -5,30 +5,24 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from memlayers.ops.chunked.layout import Layout
+from memlayers.ops.chunked.layout import Scan
 
 
-def forward(
-    layout: Layout, whole: Tensor, tokens: Sequence, _: Tensor | None
-) -> tuple[Tensor, tuple, tuple]:
-    """The whole angle, and the running angle."""
+def forward(scan: Scan, tokens: Sequence, _: Tensor | None) -> tuple[tuple, tuple]:
+    """The running angle. The scan carries the angle so far."""
     running = tokens[0].cumsum(1)
 
-    def step(rows: slice, whole: Tensor) -> None:
-        whole.add_(running[rows, -1:]).remainder_(math.tau)
+    def step(rows: slice, so_far: Tensor) -> None:
+        so_far.add_(running[rows, -1:]).remainder_(math.tau)
 
-    before, whole = layout.scan(step, whole)
-    return whole, (running.add_(before).remainder_(math.tau),), (None,)
+    return ((running + scan(step)).remainder_(math.tau),), ()
 
 
-def backward(
-    layout: Layout, saved: Sequence, d_whole: Tensor, d_outputs: Sequence, wanted: Sequence[bool]
-) -> tuple[Tensor, tuple]:
-    """The gradients of the starting angle and of each token's."""
+def backward(scan: Scan, tokens: Sequence, saved: Sequence, d_outputs: Sequence) -> tuple:
+    """The gradient of each token's angle."""
     d_angle = d_outputs[0].flip(1).cumsum(1).flip(1)
 
-    def step(rows: slice, d_whole: Tensor) -> None:
-        d_whole.add_(d_angle[rows, :1])
+    def step(rows: slice, d_so_far: Tensor) -> None:
+        d_so_far.add_(d_angle[rows, :1])
 
-    after, d_whole = layout.scan(step, d_whole, reverse=True)
-    return d_whole, (d_angle.add_(after),)
+    return (d_angle + scan(step),)

@@ -1,4 +1,4 @@
-"""Runs a pass on tensors of tokens, at full precision, under autograd and under torch.compile.
+"""Runs a pass slab by slab, at full precision, under autograd and under torch.compile.
 
 A pass takes a state [N, H, ·, ·], whose dtype it computes in, and tokens [B, T, H or Hk, ·].
 """
@@ -6,7 +6,7 @@ A pass takes a state [N, H, ·, ·], whose dtype it computes in, and tokens [B, 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,13 +15,14 @@ from torch.autograd.function import once_differentiable
 from memlayers.ops.chunked import angle, gain, mean
 from memlayers.ops.chunked.layout import Layout, lay_out
 
-# The first tensor that a forward saves is the chunks' solve, if it has one.
 PASSES: dict[str, tuple[Callable, Callable]] = {
     "add": (partial(mean.forward, erase=False), mean.backward),
     "erase": (partial(mean.forward, erase=True), mean.backward),
     "gain": (gain.forward, gain.backward),
     "angle": (angle.forward, angle.backward),
 }
+CPU_SLAB_ELEMENTS = 2**17
+DEVICE_SLAB_ELEMENTS = 2**24
 
 
 def run(
@@ -37,8 +38,72 @@ def run(
     if torch.compiler.is_compiling():
         state, *outputs = _Opaque.apply(name, size, cu_seqlens, widths, state, *tokens)
         return state, outputs, None
-    solve, state, *outputs = _Eager.apply(name, size, cu_seqlens, widths, solve, state, *tokens)
+    plan = _Plan.make(name, size, cu_seqlens, state, tokens)
+    keep = torch.is_grad_enabled()
+    solve, state, *outputs = _Eager.apply(plan, widths, keep, solve, state, *tokens)
     return state, outputs, solve
+
+
+class _Plan(NamedTuple):
+    name: str
+    layout: Layout
+    slabs: list[range]
+
+    @staticmethod
+    def make(
+        name: str, size: int, cu_seqlens: Tensor | None, state: Tensor, tokens: Sequence
+    ) -> "_Plan":
+        batch, length, _, channels = tokens[0].shape
+        layout = lay_out(batch, length, state.shape[1], size, cu_seqlens)
+        elements = CPU_SLAB_ELEMENTS if state.device.type == "cpu" else DEVICE_SLAB_ELEMENTS
+        return _Plan(name, layout, layout.slabs(max(1, elements // channels)))
+
+    def forward(
+        self, state: Tensor, tokens: Sequence, widths: list[int], keep: bool, solve: Tensor | None
+    ) -> tuple[list[Tensor], list[tuple], Tensor | None]:
+        """The final state and outputs; if `keep`, what each slab saved; and a gain pass's solve."""
+        layout, state, saved, solves = self.layout, self.layout.enter(state), [], []
+        outputs = [layout.allocate(state, layout.heads, width) for width in widths]
+        with _full_precision(state.device):
+            for slab in self.slabs:
+                results, needed = PASSES[self.name][0](
+                    partial(layout.scan, slab, state, False),
+                    self._gather(slab, tokens, state),
+                    None if solve is None else solve[layout.rows(slab)],
+                )
+                for output, chunks in zip(outputs, results, strict=False):
+                    layout.scatter(slab, chunks, output)
+                saved += [needed] * keep
+                solves += needed[:1] * (self.name == "gain")
+        return self._finish(state, outputs), saved, torch.cat(solves) if solves else None
+
+    def backward(self, tokens: Sequence, saved: Sequence, grads: Sequence[Tensor]) -> list[Tensor]:
+        """The gradients of the state and of the tokens that were given."""
+        layout, d_state = self.layout, self.layout.enter(grads[0])
+        given = {i: x.shape[2:] for i, x in enumerate(tokens) if x is not None}
+        outputs = [layout.allocate(d_state, *shape) for shape in given.values()]
+        with _full_precision(d_state.device):
+            for slab, needed in zip(self.slabs[::-1], saved[::-1], strict=True):
+                results = PASSES[self.name][1](
+                    partial(layout.scan, slab, d_state, True),
+                    self._gather(slab, tokens, d_state),
+                    needed,
+                    self._gather(slab, grads[1:], d_state),
+                )
+                for output, i in zip(outputs, given, strict=True):
+                    chunks, sharing = results[i], layout.heads // output.shape[2]
+                    if sharing > 1:
+                        chunks = chunks.unflatten(0, (-1, sharing)).sum(1)
+                    layout.scatter(slab, chunks, output)
+        return self._finish(d_state, outputs)
+
+    def _gather(self, slab: range, tokens: Sequence, state: Tensor) -> list[Tensor | None]:
+        return [None if x is None else self.layout.gather(slab, x, state.dtype) for x in tokens]
+
+    def _finish(self, state: Tensor, outputs: list[Tensor]) -> list[Tensor]:
+        # Detached, since autograd refuses in-place changes to a view that a Function returns.
+        trimmed = (x[:, : self.layout.length].contiguous().detach() for x in outputs)
+        return [self.layout.leave(state), *trimmed]
 
 
 @contextmanager
@@ -58,53 +123,19 @@ def _full_precision(device: torch.device) -> Iterator[None]:
             matmul.fp32_precision = precision
 
 
-def _forward(
-    name: str,
-    size: int,
-    cu_seqlens: Tensor | None,
-    widths: list[int],
-    solve: Tensor | None,
-    state: Tensor,
-    tokens: Sequence,
-) -> tuple[list[Tensor], Layout, tuple]:
-    batch, length = tokens[0].shape[:2]
-    layout = lay_out(batch, length, state.shape[1], size, cu_seqlens)
-    chunks = [None if x is None else layout.gather(x, state.dtype) for x in tokens]
-    with _full_precision(state.device):
-        state, outputs, saved = PASSES[name][0](layout, state, chunks, solve)
-    return [state, *map(layout.scatter, outputs[: len(widths)])], layout, saved
-
-
-def _backward(
-    name: str, layout: Layout, saved: Sequence, grads: Sequence[Tensor], heads: Sequence[int]
-) -> list[Tensor | None]:
-    """`heads` has each token input's number of heads, or 0 where no gradient is needed."""
-    d_state, *d_outputs = grads
-    d_outputs = [layout.gather(x, d_state.dtype) for x in d_outputs]
-    with _full_precision(d_state.device):
-        d_state, d_chunks = PASSES[name][1](layout, saved, d_state, d_outputs, [*map(bool, heads)])
-
-    def to_tokens(x: Tensor | None, heads: int) -> Tensor | None:
-        if x is None or not heads:
-            return None
-        x = layout.scatter(x)
-        return x if heads == layout.heads else x.unflatten(2, (heads, -1)).sum(3)
-
-    return [d_state, *map(to_tokens, d_chunks, heads)]
-
-
-def _heads(tokens: Sequence[Tensor | None]) -> list[int]:
-    return [0 if x is None else x.shape[2] for x in tokens]
+def _align(gradients: list[Tensor], tokens: Sequence) -> list[Tensor | None]:
+    """Put None in the places of the tokens that were not given."""
+    rest = iter(gradients[1:])
+    return [gradients[0], *[None if x is None else next(rest) for x in tokens]]
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor | None, ...]:
-        name, size, cu_seqlens, widths, solve, state, *tokens = args
-        outputs, layout, saved = _forward(name, size, cu_seqlens, widths, solve, state, tokens)
-        ctx.name, ctx.layout, ctx.heads = name, layout, _heads(tokens)
-        ctx.save_for_backward(*saved)
-        solve = saved[0] if name == "gain" else None
+        plan, widths, keep, solve, state, *tokens = args
+        outputs, saved, solve = plan.forward(state, tokens, widths, keep, solve)
+        ctx.plan, ctx.counts = plan, [len(part) for part in (tokens, *saved)]
+        ctx.save_for_backward(*[x for part in (tokens, *saved) for x in part])
         if solve is not None:
             ctx.mark_non_differentiable(solve)
         return solve, *outputs
@@ -112,7 +143,9 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return *[None] * 5, *_backward(ctx.name, ctx.layout, ctx.saved_tensors, grads, ctx.heads)
+        flat = iter(ctx.saved_tensors)
+        tokens, *saved = ([next(flat) for _ in range(count)] for count in ctx.counts)
+        return *[None] * 4, *_align(ctx.plan.backward(tokens, saved, grads), tokens)
 
 
 # The number of chunks depends on the length and the borders, so the compiler would unroll the scan
@@ -128,13 +161,12 @@ def _opaque_forward(
     state: Tensor,
     tokens: list[Tensor | None],
 ) -> list[Tensor]:
-    return [
-        x.contiguous() for x in _forward(name, size, cu_seqlens, widths, None, state, tokens)[0]
-    ]
+    plan = _Plan.make(name, size, cu_seqlens, state, tokens)
+    return plan.forward(state, tokens, widths, False, None)[0]
 
 
 @_opaque_forward.register_fake
-def _(*args: Any) -> list[Tensor]:
+def _forward_shapes(*args: Any) -> list[Tensor]:
     *_, widths, state, tokens = args
     shapes = [(*tokens[0].shape[:2], state.shape[1], width) for width in widths]
     return [state.new_empty(shape) for shape in (state.shape, *shapes)]
@@ -149,13 +181,12 @@ def _opaque_backward(
     state: Tensor,
     tokens: list[Tensor | None],
 ) -> list[Tensor]:
-    _, layout, saved = _forward(name, size, cu_seqlens, [], None, state, tokens)
-    results = _backward(name, layout, saved, grads, _heads(tokens))
-    return [x.contiguous() for x in results if x is not None]
+    plan = _Plan.make(name, size, cu_seqlens, state, tokens)
+    return plan.backward(tokens, plan.forward(state, tokens, [], True, None)[1], grads)
 
 
 @_opaque_backward.register_fake
-def _(*args: Any) -> list[Tensor]:
+def _backward_shapes(*args: Any) -> list[Tensor]:
     *_, state, tokens = args
     return [state.new_empty(x.shape) for x in (state, *tokens) if x is not None]
 
@@ -171,5 +202,5 @@ class _Opaque(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         cu_seqlens, state, *tokens = ctx.saved_tensors
-        results = iter(_opaque_backward(ctx.name, ctx.size, cu_seqlens, [*grads], state, tokens))
-        return *[None] * 4, *[None if x is None else next(results) for x in (state, *tokens)]
+        gradients = _opaque_backward(ctx.name, ctx.size, cu_seqlens, [*grads], state, tokens)
+        return *[None] * 4, *_align(gradients, tokens)

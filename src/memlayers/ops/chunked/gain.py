@@ -16,17 +16,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from memlayers.ops.chunked.algebra import diagonal, dot, invert_unit_lower
-from memlayers.ops.chunked.decay import decay_from, decay_of
-from memlayers.ops.chunked.layout import Layout
+from memlayers.ops.chunked.decay import decay_of
+from memlayers.ops.chunked.layout import Scan
 
 # Padding has neither key nor noise. This keeps its pivot, and no real one, away from zero.
 LEAST_OBS_VAR = 1e-20
 
 
-def forward(
-    layout: Layout, cov: Tensor, tokens: Sequence, _: Tensor | None
-) -> tuple[Tensor, tuple, tuple]:
-    """The final covariance; the write vectors and kᵀP̄k; and what the backward needs."""
+def forward(scan: Scan, tokens: Sequence, _: Tensor | None) -> tuple[tuple, tuple]:
+    """The write vectors and kᵀP̄k, and what the backward needs, X first. The scan carries P."""
     k, log_decay, process_var, obs_var = tokens
     obs_var = obs_var.clamp_min(LEAST_OBS_VAR)
     decay = decay_of(log_decay, k)
@@ -35,7 +33,7 @@ def forward(
     noise = _accumulate(fade, process_var)
     k_start, z, last_noise = start * k, noise * k, noise[:, -1:].mT
     w, pivots, spread = torch.empty_like(k), torch.empty_like(obs_var), torch.empty_like(obs_var)
-    solve = k.new_empty((len(k), layout.size, layout.size))
+    solve = k.new_empty((len(k), k.shape[1], k.shape[1]))
 
     def step(rows: slice, cov: Tensor) -> None:
         keys = k[rows]
@@ -50,17 +48,16 @@ def forward(
         cov.mul_(across * across.mT).baddbmm_(learned.mT, learned, alpha=-1)
         diagonal(cov).add_(last_noise[rows])
 
-    covs, cov = layout.scan(step, cov)
-    return _symmetric(cov), (w, spread), (solve, k, z, w, pivots, fade, noise, covs, decay.table)
+    covs = scan(step)
+    return (w, spread), (solve, z, w, pivots, fade, noise, covs)
 
 
-def backward(
-    layout: Layout, saved: Sequence, d_cov: Tensor, d_outputs: Sequence, wanted: Sequence[bool]
-) -> tuple[Tensor, tuple]:
-    """The gradients of the incoming covariance, which is symmetric, and of the tokens."""
-    solve, k, z, w, pivots, fade, noise, covs, table = saved
+def backward(scan: Scan, tokens: Sequence, saved: Sequence, d_outputs: Sequence) -> tuple:
+    """The gradients of the tokens. The scan carries that of P, which must be symmetric."""
+    k, log_decay = tokens[:2]
+    solve, z, w, pivots, fade, noise, covs = saved
     dw, d_spread = d_outputs
-    decay = decay_from(table)
+    decay = decay_of(log_decay, k)
     start, end, whole = decay.start, decay.end, decay.whole
     k_start, w_end = start * k, end * w
     du = dw / pivots
@@ -83,7 +80,7 @@ def backward(
         news, across = torch.bmm(k_start[rows].mT, dys), whole[rows]
         d_cov.mul_(across * across.mT).add_(news + news.mT, alpha=0.5)
 
-    d_covs, d_cov = layout.scan(step, _symmetric(d_cov), reverse=True)
+    d_covs = scan(step)
 
     d_own = diagonal(d_gram) / 2
     dz = (dz_later + du).addcmul_(d_own, k)
@@ -94,7 +91,7 @@ def backward(
     d_noise = _accumulate(fade.roll(-1, 1).flip(1), d_noise.flip(1)).flip(1)
 
     d_log_decay = None
-    if wanted[1]:
+    if log_decay is not None:
         u = w * pivots
         d_start = (k * dk).addcmul_(z, dz_later, value=-1).addcmul_(du, decay.mix(solve, z))
         d_start.addcmul_(dy, torch.bmm(k_start, covs))
@@ -103,7 +100,7 @@ def backward(
         d_log_decay.addcmul_(d_noise * fade, pad(noise[:, :-1], (0, 0, 1, 0)), value=2)
 
     dk.addcmul_(noise, dz).addcmul_(d_own, z)
-    return d_cov, (dk, d_log_decay, d_noise.sum(2, keepdim=True), d_own - d_spread)
+    return dk, d_log_decay, d_noise.sum(2, keepdim=True), d_own - d_spread
 
 
 def _factor(overlap: Tensor, own: Tensor, obs_var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -125,7 +122,3 @@ def _accumulate(fade: Tensor, x: Tensor) -> Tensor:
         total[:, shift:] += fade[:, shift:] * total[:, :-shift]
         fade[:, shift:] = fade[:, shift:] * fade[:, :-shift]
     return total
-
-
-def _symmetric(x: Tensor) -> Tensor:
-    return (x + x.mT).div_(2)

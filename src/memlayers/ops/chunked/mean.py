@@ -12,17 +12,14 @@ import torch
 from torch import Tensor
 
 from memlayers.ops.chunked.algebra import diagonal, dot, invert_unit_lower
-from memlayers.ops.chunked.decay import decay_from, decay_of
-from memlayers.ops.chunked.layout import Layout
+from memlayers.ops.chunked.decay import decay_of
+from memlayers.ops.chunked.layout import Scan
 
 
-def forward(
-    layout: Layout, mean: Tensor, tokens: Sequence, solve: Tensor | None, erase: bool
-) -> tuple[Tensor, tuple, tuple]:
-    """The final mean; the reads and the errors; and what the backward needs."""
-    q, k, errors, log_decay, strength, w = tokens
-    if w is None:
-        w = k if strength is None else strength * k
+def forward(scan: Scan, tokens: Sequence, solve: Tensor | None, erase: bool) -> tuple[tuple, tuple]:
+    """The reads and the errors, and what the backward needs. The scan carries M."""
+    q, k, errors, log_decay, strength, writes = tokens
+    w = _write_vectors(k, strength, writes)
     decay = decay_of(log_decay, k)
     whole, w_end = decay.whole, (decay.end * w).mT
     if erase:
@@ -35,21 +32,20 @@ def forward(
             torch.bmm(solve[rows], torch.baddbmm(e, k_start[rows], mean, alpha=-1), out=e)
         mean.mul_(whole[rows]).baddbmm_(w_end[rows], e)
 
-    means, mean = layout.scan(step, mean)
+    means = scan(step)
     scores = decay.pairs(q, w)
     diagonal(scores).copy_(dot(q, w))
     y = torch.bmm(decay.start * q, means).baddbmm_(scores, errors)
-    return mean, (y, errors), (solve, q, k, w, strength, errors, scores, means, decay.table)
+    return (y, errors), (solve, errors, scores, means)
 
 
-def backward(
-    layout: Layout, saved: Sequence, d_mean: Tensor, d_outputs: Sequence, wanted: Sequence[bool]
-) -> tuple[Tensor, tuple]:
-    """The gradients of the incoming mean and of the tokens."""
-    solve, q, k, w, strength, errors, scores, means, table = saved
-    decay_wanted, writes_given = wanted[3], wanted[5]
+def backward(scan: Scan, tokens: Sequence, saved: Sequence, d_outputs: Sequence) -> tuple:
+    """The gradients of the tokens. The scan carries that of M."""
+    q, k, _, log_decay, strength, writes = tokens
+    solve, errors, scores, means = saved
     dy, *d_errors = d_outputs
-    decay = decay_from(table)
+    w = _write_vectors(k, strength, writes)
+    decay = decay_of(log_decay, k)
     whole, w_end, q_start = decay.whole, decay.end * w, (decay.start * q).mT
     k_start = (decay.start * k).mT
     dv = torch.bmm(scores.mT, dy)
@@ -63,32 +59,37 @@ def backward(
             de.copy_(torch.bmm(solve[rows].mT, de))
             d_mean.baddbmm_(k_start[rows], de, alpha=-1)
 
-    d_means, d_mean = layout.scan(step, d_mean, reverse=True)
+    d_means = scan(step)
 
     d_scores = torch.bmm(dy, errors.mT)
     dq = decay.mix(d_scores, w).addcmul_(decay.start, torch.bmm(dy, means.mT))
     dw = decay.mix_back(d_scores, q)
-    dk = None
-    if solve is not None:
+    if solve is None:
+        dk = torch.zeros_like(k)
+    else:
         d_overlap = torch.bmm(dv, errors.mT).neg_()
         dk = decay.mix(d_overlap, w).addcmul_(decay.start, torch.bmm(dv, means.mT), value=-1)
         dw += decay.mix_back(d_overlap, k)
     dw_end = torch.bmm(errors, d_means.mT)
 
     d_log_decay = None
-    if decay_wanted:
-        d_start = (q * dq).addcmul_(w, dw, value=-1)
-        if dk is not None:
-            d_start.addcmul_(k, dk)
+    if log_decay is not None:
+        d_start = (q * dq).addcmul_(k, dk).addcmul_(w, dw, value=-1)
         d_whole = (whole * dot(d_means, means)).mT
         d_log_decay = decay.gradient(d_start, w_end.mul_(dw_end), d_whole)
 
     dq.addcmul_(diagonal(d_scores), w)
     dw.addcmul_(diagonal(d_scores), q).addcmul_(decay.end, dw_end)
-    if writes_given:
-        return d_mean, (dq, dk, dv, d_log_decay, None, dw)
+    if writes is not None:
+        return dq, dk, dv, d_log_decay, None, dw
     d_strength = None
     if strength is not None:
         d_strength = dot(dw, k)
         dw *= strength
-    return d_mean, (dq, dw if dk is None else dk.add_(dw), dv, d_log_decay, d_strength, None)
+    return dq, dk.add_(dw), dv, d_log_decay, d_strength, None
+
+
+def _write_vectors(k: Tensor, strength: Tensor | None, writes: Tensor | None) -> Tensor:
+    if writes is not None:
+        return writes
+    return k if strength is None else strength * k

@@ -1,11 +1,16 @@
-"""Rotation of the channel pairs (0, 1), (2, 3), ..."""
+"""Small matrix operations that all back ends share."""
 
 import torch
 from torch import Tensor
 
 
+def symmetric(matrix: Tensor) -> Tensor:
+    """The symmetric part. Its gradient is symmetric too."""
+    return (matrix + matrix.mT) / 2
+
+
 def turn(x: Tensor, angle: Tensor) -> Tensor:
-    """Multiply each pair on the last axis of `x` by [[cos, −sin], [sin, cos]]."""
+    """Multiply each pair of channels (2i, 2i + 1) by [[cos, −sin], [sin, cos]]."""
     even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
     cos, sin = angle.cos(), angle.sin()
     return torch.stack([cos * even - sin * odd, sin * even + cos * odd], -1).flatten(-2)
