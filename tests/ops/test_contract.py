@@ -94,7 +94,7 @@ def test_noise_groups_carry_and_diagnostics(case):
         for length in (0, 1, 2, 7, 15, 17, 31, 33, 63, 64, 65)
     ],
     interpreted=[Case(rule, batch=1, length=length) for rule in RULES[1:] for length in (0, 1)],
-    chunked=[replace(EVERYTHING, dynamics="rotation", length=length) for length in (0, 1)],
+    chunked=[replace(EVERYTHING, dynamics="rotation", length=length, batch=4) for length in (0, 1)],
 )
 def test_lengths(case):
     assert_matches_reference(case, make_inputs(case))

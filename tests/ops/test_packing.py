@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from memlayers.ops.chunked import layout
+from memlayers.ops.chunked import driver, layout
 from support.cases import (
     RULES,
     STATES,
@@ -101,4 +101,11 @@ def test_nan_stays_in_its_sequence(case):
 @pytest.mark.parametrize("case", [*PACKS[3:], *WITH_A_TAIL[-4:]], ids=str)
 def test_packs_whose_borders_the_host_cannot_read(case, monkeypatch):
     monkeypatch.setattr(layout, "SortedPack", layout.BlindPack)
+    assert_matches_reference(case, make_inputs(case))
+
+
+@pytest.mark.parametrize("case", [*PACKS[2::3], Case("bayesian"), Case("delta")], ids=str)
+def test_chunks_prepared_in_many_slabs(case, monkeypatch):
+    for budget in ("CPU_SLAB_ELEMENTS", "DEVICE_SLAB_ELEMENTS"):
+        monkeypatch.setattr(driver, budget, 2**13)
     assert_matches_reference(case, make_inputs(case))

@@ -51,7 +51,9 @@ def check_inputs(
     mean = None
     if state is not None:
         if not isinstance(state, State):
-            raise TypeError(f"state is a {type(state).__name__}, but must be an ops.State or None")
+            raise TypeError(
+                f"state has type {type(state).__name__}, but must be an ops.State or None"
+            )
         shape = (count_sequences(v, cu_seqlens), v.shape[2], dim, v.shape[3])
         mean = _state_part("state.mean", state.mean, v, "[N, H, D, m]", shape)
     return Inputs(q, k, v, log_decay, angle, mean, cu_seqlens, return_state)
@@ -155,7 +157,7 @@ def _expand(name: str, x: Tensor, v: Tensor, axes: str, shape: tuple) -> Tensor:
 
 def _number(name: str, x: float) -> float:
     if not isinstance(x, (float, int, Real)):
-        raise TypeError(f"{name} is a {type(x).__name__}, but must be a number or a tensor")
+        raise TypeError(f"{name} has type {type(x).__name__}, but must be a number or a tensor")
     needs, holds = _RANGES[name]
     if not holds(x):
         raise ValueError(f"{name} is {x}, but must be {needs}")
@@ -164,7 +166,7 @@ def _number(name: str, x: float) -> float:
 
 def _tensor(name: str, x: object, v: Tensor) -> Tensor:
     if not isinstance(x, Tensor):
-        raise TypeError(f"{name} is a {type(x).__name__}, but must be a tensor")
+        raise TypeError(f"{name} has type {type(x).__name__}, but must be a tensor")
     if x.device != v.device:
         raise ValueError(f"{name} is on {x.device}, but must be on {v.device}, as v is")
     return x

@@ -16,6 +16,8 @@ from memlayers.ops.arguments import check_filter, check_inputs, per_token
 from memlayers.ops.dispatch import load_backend, resolve_backend
 from memlayers.ops.types import Diagnostics, Inputs, State
 
+SMALL_STATE = 2**16  # elements; above it, matrix products beat the loop even for one token
+
 
 def additive(
     q: Tensor,
@@ -158,4 +160,8 @@ def _write_along_keys(
 
 
 def _choose(backend: str, inputs: Inputs) -> str:
-    return resolve_backend(backend, inputs.k.device, inputs.k.dtype, inputs.k.shape[3])
+    k, v = inputs.k, inputs.v
+    name = resolve_backend(backend, k.device, k.dtype, k.shape[3])
+    # A chunk of one token is one step of the loop, which has less to set up.
+    one_token = name == "chunked" and k.shape[1] == 1 and inputs.cu_seqlens is None
+    return "reference" if one_token and v.numel() * k.shape[3] <= SMALL_STATE else name

@@ -21,6 +21,9 @@ from memlayers.ops.chunked.layout import Scan
 
 # Padding has neither key nor noise. This keeps its pivot, and no real one, away from zero.
 LEAST_OBS_VAR = 1e-20
+# Rounding can leave G indefinite when r² and ℓ² are below a millionth of P. That chunk's r² then
+# rises by this share of G's largest entry. If even that fails, P is not a covariance: it gives NaN.
+RESCUE_NOISE = 1e-3
 
 
 def forward(scan: Scan, tokens: Sequence, _: Tensor | None) -> tuple[tuple, tuple]:
@@ -106,12 +109,18 @@ def backward(scan: Scan, tokens: Sequence, saved: Sequence, d_outputs: Sequence)
 def _factor(overlap: Tensor, own: Tensor, obs_var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """X, d and d − r², for the G with `overlap` below its diagonal and `own` + r² on it."""
     gram = overlap + overlap.mT
-    diagonal(gram).copy_(own + obs_var)
-    root = torch.linalg.cholesky_ex(gram, upper=True).L.mT
+    torch.add(own, obs_var, out=diagonal(gram))
+    upper, failed = torch.linalg.cholesky_ex(gram, upper=True)
+    if gram.device.type != "cpu" or failed.any():  # asking a device would wait for it
+        scale = gram.abs().amax((1, 2), keepdim=True)
+        diagonal(gram).addcmul_(scale, failed.bool()[:, None, None], value=RESCUE_NOISE)
+        upper, failed = torch.linalg.cholesky_ex(gram, upper=True)
+    root = upper.mT
+    pivots = diagonal(root).square().masked_fill_(failed.bool()[:, None, None], torch.nan)
     below = root.tril(-1)
     # Not d − r², which would lose the spread under a large r².
     spread = (own - dot(below, below)).clamp_min_(0)
-    return invert_unit_lower(below.div_(diagonal(root).mT)), diagonal(root).square(), spread
+    return invert_unit_lower(below.div_(diagonal(root).mT)), pivots, spread
 
 
 def _accumulate(fade: Tensor, x: Tensor) -> Tensor:
