@@ -2,8 +2,8 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-# The torch requirement to install, such as torch==2.13.0. The default takes the current release.
-TORCH ?= torch
+# Versions to install, such as torch==2.13.0. By default pip takes the current releases.
+PINS ?=
 
 BIN := $(VENV)/bin
 
@@ -26,9 +26,9 @@ format: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	$(BIN)/pip install --quiet $(PINS) --editable .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(BIN)/pip install --quiet $(PINS) --editable ".[dev]"
 	touch $@

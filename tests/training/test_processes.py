@@ -14,6 +14,7 @@ import torch
 from memlayers import MemoryForCausalLM
 from memlayers.layers.routing import Router
 from memlayers.training import checkpoints
+from memlayers.training.parallel import leave_processes
 from memlayers.training.run import train_language_model
 from training.samples import tiny_run, weights, write_text
 
@@ -48,7 +49,7 @@ def in_two_processes(folder):
             train_language_model(settings, folder / parallelism, on_progress=stop_once)
         assert (folder / parallelism / "checkpoints" / "step-000000003").is_dir()
         train_language_model(settings, folder / parallelism)
-    torch.distributed.destroy_process_group()
+    leave_processes()
 
 
 def killed_while_saving(folder):

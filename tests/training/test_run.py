@@ -89,6 +89,7 @@ def test_nothing_is_overwritten_unasked(tmp_path, text):
         train_language_model(tiny_run(text), tmp_path, overwrite=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*no supported trackers")
 def test_figures_reach_the_tracker_and_the_log(tmp_path, text, monkeypatch):
     logged = []
 

@@ -65,8 +65,10 @@ def train(
     if out is None:
         raise ValueError("give --out, the folder to save the model in")
 
+    from memlayers.training.parallel import leave_processes
     from memlayers.training.run import train_language_model
 
     with closing(TrainingProgress()) as progress:
         figures = train_language_model(settings, out, overwrite, progress.update)
+    leave_processes()
     print_figures(figures, as_json)

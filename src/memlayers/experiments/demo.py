@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ from memlayers.training.settings import TrainSettings
 logger = logging.getLogger(__name__)
 
 PRESETS = ("gated_deltanet", "bayesian", "mom")
-TASK = RecallTask(pairs=8, symbols=32)
+TASK = RecallTask(pairs=8, symbols=16)
 TEST_ROWS = 256
 LEARNED = 0.98  # the accuracy at which training stops
-MAX_STEPS = 1000
+MAX_STEPS = 800
+STEPS_PER_PAIR = 30
 
 _RULE_NAMES = {"bayesian": "Bayesian", "delta": "Delta rule", "additive": "Additive"}
 _COLOURS = {
@@ -61,7 +63,13 @@ def learn_recall(preset: str, task: RecallTask, seed: int) -> dict[str, Any]:
         steps=MAX_STEPS, batch_size=32, learning_rate=3e-3, warmup=0.01, seed=seed
     )
     trainer, curve = Trainer(model, settings), []
-    for report in trainer.train(lambda rows: task.sample(len(rows))):
+
+    def fresh_rows(rows: range) -> Batch:
+        # With all pairs from the start, a model can sit for long at guessing any stored value.
+        pairs = min(task.pairs, 2 + trainer.step // STEPS_PER_PAIR)
+        return replace(task, pairs=pairs).sample(len(rows))
+
+    for report in trainer.train(fresh_rows):
         curve.append((report.step, trainer.evaluate([valid], _score)["accuracy"]))
         if curve[-1][1] >= LEARNED:
             break
@@ -116,7 +124,7 @@ def _plot(figures: dict[str, Any]) -> Figure:
     for rule, chances in figures["collision"].items():
         times = range(1, len(chances) + 1)
         collision.plot(times, chances, color=_COLOURS[rule], label=_RULE_NAMES[rule])
-    collision.axvspan(FLOOD_START, len(WRITES), color="0.94", label="A floods the memory")
+    collision.axvspan(FLOOD_START, len(WRITES), color="0.94", label="Flood of A")
     collision.axhline(0.5, color="0.6", linestyle=":", linewidth=1)
     collision.set(title="Does B survive an overlapping key?", xlabel="Writes")
     collision.set_ylabel("Chance that B's key recalls B")

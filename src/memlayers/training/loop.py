@@ -67,7 +67,7 @@ class Trainer:
             self.module.compile()
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         # Norms, biases, decay rates and noise levels have no reason to be pulled towards zero.
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters if p.ndim >= 2]},
             {"params": [p for p in self.parameters if p.ndim < 2], "weight_decay": 0.0},
         ]

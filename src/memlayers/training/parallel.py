@@ -18,6 +18,12 @@ def make_accelerator(**options: Any) -> Accelerator:
     return Accelerator(cpu=not torch.accelerator.is_available(), mixed_precision="no", **options)
 
 
+def leave_processes() -> None:
+    """Ends the exchange between processes in good order, as NCCL asks before exit."""
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
 def distribute(model: nn.Module, accelerator: Accelerator, shard: bool) -> nn.Module:
     """The module to call: `model` on its device, under DDP or FSDP2 with several processes."""
     shard = shard or accelerator.distributed_type == DistributedType.FSDP

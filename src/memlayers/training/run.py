@@ -64,7 +64,8 @@ def train_language_model(
         eos_token_id=tokenizer.eos_token_id,
     )
     torch.manual_seed(settings.train.seed)
-    model = MemoryForCausalLM(config)
+    with accelerator.device:  # a CPU takes a minute to draw a billion weights
+        model = MemoryForCausalLM(config)
     train = replace(settings.train, steps=planned_steps(settings, len(train_rows.ids)))
     trainer = Trainer(model, train, accelerator=accelerator)
 

@@ -137,7 +137,7 @@ def _read_config(config: str) -> dict[str, Any]:
         raise ValueError(f"{path}: not UTF-8; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path}: {error}") from None
-    settings = {}
+    settings: dict[str, Any] = {}
     for table, entries in document.items():
         if isinstance(entries, dict):
             settings |= {f"{table}.{key}": value for key, value in entries.items()}
