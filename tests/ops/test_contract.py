@@ -31,7 +31,7 @@ def exact(cases):
 
 @on_backends(
     EVERY_KIND,
-    interpreted=[*EVERY_KIND[1:8:2], EVERY_KIND[4], EVERY_KIND[9], EVERY_KIND[10]],
+    interpreted=EVERY_KIND,
     chunked=[
         *exact(EVERY_KIND),
         *(replace(case, dtype=torch.bfloat16) for case in EVERY_KIND[1::2]),
@@ -60,7 +60,8 @@ def test_rotation_with_less_than_a_decay_for_each_pair(case):
 
 
 @on_backends(
-    [Case(rule, state=False) for rule in RULES], interpreted=[Case("delta", state=False, length=9)]
+    [Case(rule, state=False) for rule in RULES],
+    interpreted=[Case(rule, state=False, length=9) for rule in RULES],
 )
 def test_without_a_state(case):
     assert_matches_reference(case, make_inputs(case))
@@ -115,7 +116,9 @@ SIZES = [(8, 8), (48, 96), (96, 8), (128, 128), (192, 256), (256, 192)]
         Case("delta", "diagonal", dim=128, width=128, **ONE_HEAD),
         Case("bayesian", "diagonal", dim=256, width=256, **ONE_HEAD),
     ],
-    interpreted=[Case("delta", dim=d, width=m, batch=1, length=5) for d, m in SIZES[::2]],
+    interpreted=[
+        Case(rule, dim=d, width=m, batch=1, length=5) for rule in RULES[1:] for d, m in SIZES[::2]
+    ],
     chunked=[Case(rule, "diagonal", dim=1, width=1) for rule in RULES],
 )
 def test_head_sizes(case):
@@ -138,7 +141,7 @@ def expanded(x):
 @pytest.mark.parametrize("rearrange", [transposed, sliced, expanded])
 @on_backends(
     [Case(rule, length=35) for rule in RULES] + [Case("bayesian", "rotation", length=35)],
-    interpreted=[Case("delta", length=5)],
+    interpreted=[Case("delta", length=5), Case("bayesian", "rotation", length=5)],
 )
 def test_strides_of_inputs_and_gradients(case, rearrange):
     inputs = {name: rearrange(x) for name, x in make_inputs(case).items()}
@@ -174,7 +177,7 @@ EXTREMES = {"0": fill(0), "-30": fill(-30), "-1e4": spike(-1e4), "-inf": spike(-
 
 
 @pytest.mark.parametrize("extreme", EXTREMES)
-@on_backends(DECAYING, interpreted=[Case("delta", batch=1, length=65)])
+@on_backends(DECAYING, interpreted=[DECAYING[2], *(replace(c, length=64) for c in DECAYING[4:])])
 def test_extreme_decay(case, extreme):
     inputs = make_inputs(case)
     EXTREMES[extreme](inputs["log_decay"])

@@ -47,6 +47,14 @@ def test_activation_checkpointing(case):
     torch.testing.assert_close(got, evaluate(case, inputs))
 
 
+@pytest.mark.parametrize("case", [Case("delta"), RICH], ids=str)
+def test_chunked_needs_no_values_on_the_host(case):
+    inputs = make_inputs(case)
+    on_meta = evaluate(case, {name: x.to("meta") for name, x in inputs.items()})
+    for name, x in evaluate(case, inputs).items():
+        assert (on_meta[name].shape, on_meta[name].dtype) == (x.shape, x.dtype), name
+
+
 @pytest.mark.gpu
 @on_backends([Case(rule, **PACKED) for rule in RULES] + [RICH])
 def test_nothing_waits_on_the_device(case):

@@ -46,7 +46,7 @@ def one_at_a_time(case, inputs):
         Case("bayesian", length=0, borders=(0, 0)),
         Case("bayesian", length=150, borders=(0, 64, 150), state=True, carry=True),
     ],
-    interpreted=[Case("delta", length=70, borders=(0, 0, 1, 70))],
+    interpreted=[replace(case, length=70, borders=(0, 0, 1, 70)) for case in PACKS[2::3]],
     chunked=[
         replace(case, dtype=torch.float64, dim=8, width=6, backend=backend)
         for case in PACKS[1::2]
@@ -86,7 +86,9 @@ SPOILED = [
 ]
 
 
-@on_backends(SPOILED, interpreted=[Case("delta", length=9, borders=(0, 2, 5, 9))])
+@on_backends(
+    SPOILED, interpreted=[replace(case, length=9, borders=(0, 2, 5, 9)) for case in PACKS[2::3]]
+)
 def test_nan_stays_in_its_sequence(case):
     inputs = make_inputs(case)
     clean = dict(without_sequence_1(case, evaluate(case, inputs)))

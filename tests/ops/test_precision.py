@@ -147,14 +147,13 @@ def test_tensors_of_more_than_2_to_the_31_elements():
     """One test for both passes, so that two workers never hold this much memory at once."""
     if torch.cuda.get_device_properties(0).total_memory < 70e9:
         pytest.skip("needs a GPU with 80 GB")
-    case = Case("delta", backend="triton", dtype=torch.bfloat16, length=1024, dim=128, width=128)
+    case = Case("delta", backend="triton", dtype=torch.bfloat16, length=1024, dim=8, width=128)
     case = replace(case, batch=1, key_heads=1, heads=1)
-    rows = 2**31 // (case.length * case.width) + 1
 
     def last_of_many(case, inputs):
+        rows = 2**31 // (case.length * max(case.dim, case.width)) + 2
         many = {name: x.new_zeros(()).expand(rows - 1, *x.shape[1:]) for name, x in inputs.items()}
         many = {name: torch.cat([many[name], x]) for name, x in inputs.items()}
-        assert many["v"].numel() > 2**31
         return {name: x[-1:].clone() for name, x in call(case, many).items()}
 
     inputs = make_inputs(case)
@@ -162,7 +161,7 @@ def test_tensors_of_more_than_2_to_the_31_elements():
     torch.cuda.empty_cache()
     case.assert_close(got, expected(case, inputs))
 
-    case = replace(LONG, backend="triton", dtype=torch.bfloat16, length=1024, heads=1)
+    case = replace(case, rule="bayesian", dim=96, width=8)
     inputs = make_inputs(case)
     got = last_of_many(case, inputs)
     torch.cuda.empty_cache()

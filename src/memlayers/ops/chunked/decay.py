@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
-from torch.nn.functional import threshold_
 
 ALL = slice(None)
 
@@ -120,4 +119,4 @@ def _negligible(x: Tensor) -> float:
 def _exp(x: Tensor) -> Tensor:
     """exp(x), with negligible results set to zero: a CPU is very slow on subnormal numbers."""
     tiny = _negligible(x)
-    return threshold_(x.clamp_min_(math.log(tiny) - 1).exp_(), tiny, 0.0)
+    return torch.threshold_(x.clamp_min_(math.log(tiny) - 1).exp_(), tiny, 0.0)

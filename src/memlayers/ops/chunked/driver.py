@@ -116,7 +116,7 @@ def _full_precision(device: torch.device) -> Iterator[None]:
     if reduced:
         matmul.fp32_precision = "ieee"
     try:
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False):
             yield
     finally:
         if reduced:

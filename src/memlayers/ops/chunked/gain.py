@@ -22,7 +22,7 @@ from memlayers.ops.chunked.layout import Scan
 # Padding has neither key nor noise. This keeps its pivot, and no real one, away from zero.
 LEAST_OBS_VAR = 1e-20
 # Rounding can leave G indefinite when r² and ℓ² are below a millionth of P. That chunk's r² then
-# rises by this share of G's largest entry. If even that fails, P is not a covariance: it gives NaN.
+# rises by this share of G's largest entry. If even that fails, the result is NaN.
 RESCUE_NOISE = 1e-3
 
 
