@@ -33,6 +33,7 @@ def test_the_command_line_overrides_a_file_saved_on_windows(tmp_path):
         ("[train]\nwarmup = 100", "between 0 and 1"),
         ("[train]\nprecision = 'fp8'", "one of auto, bfloat16, float32"),
         ("[train]\nsteps = 1\nepochs = 1", "not both"),
+        ("", "holds no settings"),
         ("[train]\nsteps = ", r"run\.toml"),
     ],
 )

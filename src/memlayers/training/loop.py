@@ -61,7 +61,10 @@ class Trainer:
         self.micro_batches = _share_of_batch(settings, self.accelerator)
 
         if settings.activation_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            # Later transformers 5 releases have the first name, and warn about the second.
+            enable = getattr(model, "activation_checkpointing_enable", None)
+            enable = enable or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
         self.module = distribute(model, self.accelerator, shard=settings.parallelism == "fsdp")
         if settings.compile:
             self.module.compile()

@@ -137,6 +137,8 @@ def _read_config(config: str) -> dict[str, Any]:
         raise ValueError(f"{path}: not UTF-8; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path}: {error}") from None
+    if not document:
+        raise ValueError(f"{path}: holds no settings")
     settings: dict[str, Any] = {}
     for table, entries in document.items():
         if isinstance(entries, dict):
