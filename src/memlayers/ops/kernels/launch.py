@@ -14,8 +14,6 @@ from memlayers.ops.kernels.tiles import kernel, load_border
 from memlayers.ops.kernels.tiling import CHUNK, Spec
 
 Tensors = tuple[Tensor | None, ...]
-# Below this, a piece's extra launches cost more than running it beside the others saves.
-SHORTEST_PIECE = 1024
 
 
 @functools.cache
@@ -60,12 +58,12 @@ class Pack(NamedTuple):
             return self.sequences * torch.sym_max((self.length + size - 1) // size, 1)
         return self.length // size + self.sequences
 
-    def piece_size(self, programs: int, capacity: int) -> int:
+    def piece_size(self, programs: int, capacity: int, shortest: int) -> int:
         """Where to cut sequences that take `programs` programs each, to keep `capacity` busy.
 
         Cutting doubles the work, so it pays only for sequences well above an even share.
         """
-        share = max(-(-self.tokens * programs // capacity), SHORTEST_PIECE)
+        share = max(-(-self.tokens * programs // capacity), shortest)
         if self.sequences * programs * 3 > capacity:
             share *= 3 if self.cu_seqlens is None else 2
         size = share if self.length > 2 * share else self.length + 1
@@ -86,11 +84,20 @@ class Pack(NamedTuple):
                 clear_margins[(64 if out.is_cuda else 1,)](out, *self[:3], width)
         return out
 
+    def gradient_of(self, x: Tensor | None) -> Tensor | None:
+        return None if x is None else self.per_token(*x.shape[2:], dtype=x.dtype)
+
     def run(self, function: Any, programs: int, spec: Spec, *args: Any, **flags: bool) -> None:
         """Launch `programs` programs for each head. With none, the kernel is only compiled."""
         with torch.cuda.device_of(self.like):
             function[(programs * spec.heads,)](
-                *args, *self[:3], _constants(spec), num_warps=spec.warps, num_stages=spec.stages, **flags
+                *args,
+                *self[:3],
+                _constants(spec),
+                num_warps=spec.warps,
+                num_stages=spec.stages,
+                maxnreg=spec.registers,
+                **flags,
             )
 
 
@@ -110,13 +117,6 @@ def clear_margins(
 
 def contiguous(*tensors: Tensor | None) -> tuple[Any, ...]:
     return tuple(None if x is None else x.contiguous() for x in tensors)
-
-
-def total_of_parts(parts: Tensor | None) -> Tensor | None:
-    """Add up what `tiles.store_numbers` stored in parts."""
-    if parts is None:
-        return None
-    return parts.sum(-1) if parts.shape[-1] > 1 else parts.view(parts.shape[:-1])
 
 
 def total_of_group(gradient: Tensor, group: int) -> Tensor:

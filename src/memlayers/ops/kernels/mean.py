@@ -14,13 +14,14 @@ from memlayers.ops.kernels.launch import (
     contiguous,
     opaque,
     total_of_group,
-    total_of_parts,
 )
 from memlayers.ops.kernels.mean_gradients import mean_gradients
 from memlayers.ops.kernels.mean_prepare import mean_prepare
 from memlayers.ops.kernels.mean_scan import join_pieces, mean_scan
-from memlayers.ops.kernels.tiling import CHUNK, Spec
+from memlayers.ops.kernels.tiling import CHUNK, TABLE_ROWS, Spec
 
+# Below this, a piece's extra launches cost more than running it beside the others saves.
+SHORTEST_PIECE = 1024
 _compiled_for_pieces: set[tuple[Any, ...]] = set()
 
 
@@ -38,14 +39,16 @@ def _scan(
 ) -> None:
     """Run `mean_scan`. Sequences too few to fill the GPU are cut into pieces that run at once."""
     gpu = tiling.gpu_of(pack.like.device)
-    spec = tiling.for_mean_scan(spec, gpu)
-    size = pack.piece_size(spec.heads * spec.value_tiles, gpu.multiprocessors * 8 // spec.warps)
+    spec = tiling.for_mean_scan(spec, gpu, sum(x is not None for x in prepared[:3]))
+    size = pack.piece_size(
+        spec.heads * spec.value_tiles, gpu.multiprocessors * 8 // spec.warps, SHORTEST_PIECE
+    )
     cut = size < pack.length
     shape = (pack.tokens // size + 1 if cut else 0, spec.heads, spec.summary_rows, spec.key_dim)
     borders = pack.like.new_empty(shape, dtype=torch.float32)
     # Compile for pieces on the first call, so that no later length has to.
     variant = (spec, backward, *(x is None for x in (pack.cu_seqlens, *prepared, *inputs)))
-    if cut or (pack.like.is_cuda and variant not in _compiled_for_pieces):
+    if cut or variant not in _compiled_for_pieces:
         _compiled_for_pieces.add(variant)
         programs = cut * pack.pieces(size) * spec.summary_rows // spec.value_tile
         nothing = (None,) * len(outputs)
@@ -55,7 +58,9 @@ def _scan(
         programs = cut * pack.sequences * spec.value_tiles
         pack.run(join_pieces, programs, spec, borders, size, BACKWARD=backward)
     programs = pack.pieces(size) * spec.value_tiles
-    pack.run(mean_scan, programs, spec, prepared, *inputs, borders, *outputs, size, BACKWARD=backward)
+    pack.run(
+        mean_scan, programs, spec, prepared, *inputs, borders, *outputs, size, BACKWARD=backward
+    )
 
 
 @opaque
@@ -80,7 +85,9 @@ def mean_forward(
     final = pack.per_sequence(heads, key_dim, value_dim) if return_state else None
     history = pack.per_chunk(heads, value_dim, key_dim, dtype=dtype) if training else None
     scores = pack.per_chunk(heads, CHUNK, CHUNK, dtype=dtype)
-    scales = pack.per_chunk(heads, key_dim if spec.diagonal else 2 * CHUNK, dtype=torch.float32)
+    scales = pack.per_chunk(
+        heads, key_dim if spec.diagonal else TABLE_ROWS * CHUNK, dtype=torch.float32
+    )
     errors = new_solves = None
     if erase and (training or return_errors):
         errors = pack.per_token(heads, value_dim, dtype=dtype, cleared=return_errors)
@@ -91,9 +98,19 @@ def mean_forward(
         for needed in (spec.diagonal, spec.diagonal and erase, spec.diagonal)
     )
     if not pack.traced:
-        tiles = tiling.for_chunks(spec, tiling.gpu_of(v.device))
+        tiles = tiling.for_mean_prepare(spec, tiling.gpu_of(v.device))
         inputs = q, k, writes, strength, log_decay
-        pack.run(mean_prepare, pack.pieces(CHUNK), tiles, *inputs, scores, solves, scales, *folded, SOLVED=new_solves is None)
+        pack.run(
+            mean_prepare,
+            pack.pieces(CHUNK),
+            tiles,
+            inputs,
+            scores,
+            solves,
+            scales,
+            folded,
+            SOLVING=new_solves is not None,
+        )
         prepared = (*(folded if spec.diagonal else inputs[:3]), scores, solves, scales)
         _scan(pack, spec, prepared, (v, None, mean), (y, errors, history, final), backward=False)
     return y, errors, final, history, scores, new_solves, scales, *folded
@@ -117,7 +134,6 @@ def mean_backward(
     needs_dmean: bool,
 ) -> Tensors:
     pack, spec = Pack.of(dy, cu_seqlens), _spec(k, dy, log_decay, erase)
-    tiles = tiling.for_chunks(spec, tiling.gpu_of(dy.device))
     heads, key_dim = spec.heads, spec.key_dim
     dv = pack.per_token(heads, spec.value_dim, dtype=dy.dtype)
     dmean = pack.per_sequence(heads, key_dim, spec.value_dim) if needs_dmean else None
@@ -128,34 +144,23 @@ def mean_backward(
 
     dq = pack.per_token(heads, key_dim, dtype=q.dtype)
     dk = pack.per_token(heads, key_dim, dtype=k.dtype)
-    dwrites = dstrength = ddecay = None
-    if writes is not None:
-        dwrites = pack.per_token(heads, key_dim, dtype=writes.dtype)
-    if strength is not None:
-        dstrength = pack.per_token(heads, tiles.key_tiles, dtype=torch.float32)
-    if log_decay is not None:
-        width, dtype = (key_dim, log_decay.dtype) if spec.diagonal else (tiles.key_tiles, torch.float32)
-        ddecay = pack.per_token(heads, width, dtype=dtype)
+    dwrites, dstrength, ddecay = map(pack.gradient_of, (writes, strength, log_decay))
     if not pack.traced:
+        tiles = tiling.for_mean_gradients(spec, tiling.gpu_of(dy.device))
         inputs = q, k, writes, strength, log_decay
         outputs = dq, dk, dk if dwrites is None else dwrites, dstrength, ddecay
-        programs = pack.pieces(CHUNK) * tiles.key_tiles
-        pack.run(mean_gradients, programs, tiles, inputs, errors, dy, dv, history, dhistory, outputs)
-    return (
-        total_of_group(dq, spec.group),
-        total_of_group(dk, spec.group),
-        dv,
-        dwrites,
-        total_of_parts(dstrength),
-        ddecay if spec.diagonal else total_of_parts(ddecay),
-        dmean,
-    )
+        saved = prepared[-1], (errors, dy, dv), (history, dhistory)
+        pack.run(mean_gradients, pack.pieces(CHUNK), tiles, inputs, *saved, outputs)
+    dq, dk = total_of_group(dq, spec.group), total_of_group(dk, spec.group)
+    return dq, dk, dv, dwrites, dstrength, ddecay, dmean
 
 
 class _MeanPass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensors:
-        q, k, v, writes, strength, log_decay, _, solves, cu_seqlens, erase, return_errors = args[:11]
+        q, k, v, writes, strength, log_decay, _, solves, cu_seqlens, erase, return_errors = args[
+            :11
+        ]
         y, errors, final, history, scores, new_solves, scales, *folded = mean_forward(*args)
         ctx.erase = erase
         ctx.set_materialize_grads(False)

@@ -9,19 +9,26 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from memlayers.ops.kernels.mean_prepare import READ, WRITE
 from memlayers.ops.kernels.tiles import (
     CHUNK,
+    TABLE_ROWS,
     Chunk,
+    chunk_ahead,
     chunk_of,
     dot,
     find_piece,
     kernel,
     load_keys,
+    load_row,
     load_values,
     matrix_tile,
     operand,
+    prefetch_entry,
+    prefetch_tokens,
     square_of,
     store_values,
+    table_row,
     transposed,
 )
 from memlayers.ops.kernels.triangular import times_solve
@@ -46,13 +53,12 @@ def public_tile(
 
 
 @triton.jit
-def scaled(x: tensor, scales: tensor, chunk: Chunk, WRITE: constexpr, SPEC: constexpr) -> tensor:
+def scaled(x: tensor, scales: tensor, chunk: Chunk, ROW: constexpr, SPEC: constexpr) -> tensor:
     """Apply each token's read or write scale, unless the keys already hold it."""
     if SPEC.diagonal:
         return x
     else:
-        at = scales + (chunk.entry * 2 + WRITE) * CHUNK + tl.arange(0, CHUNK)
-        return x * tl.load(at)[None, :]
+        return x * load_row(scales, chunk, ROW)[None, :]
 
 
 @triton.jit
@@ -62,7 +68,7 @@ def decayed(tile: tensor, scales: tensor, chunk: Chunk, start: tensor, SPEC: con
         at = scales + chunk.entry * SPEC.key_dim + channels
         return tile * tl.load(at, channels < SPEC.key_dim, other=0.0)[None, :]
     else:
-        return tile * tl.load(scales + chunk.entry * (2 * CHUNK) + CHUNK - 1)
+        return tile * tl.load(table_row(scales, chunk, READ) + CHUNK - 1)
 
 
 @triton.jit
@@ -91,9 +97,9 @@ def step_forward(
 
     errors = tl.trans(load_values(v, given, row, SPEC))
     if SPEC.erase:
-        errors = errors - scaled(recalled, scales, chunk, 0, SPEC)
+        errors = errors - scaled(recalled, scales, chunk, READ, SPEC)
     if y_out is not None:
-        read = scaled(read, scales, chunk, 0, SPEC)
+        read = scaled(read, scales, chunk, READ, SPEC)
         read = dot(errors, tl.trans(tl.load(square_of(scores, chunk))), read, SPEC)
         store_values(y_out, chunk, row, transposed(read, y_out), SPEC)
     if SPEC.erase:
@@ -101,7 +107,7 @@ def step_forward(
     if errors_out is not None:
         store_values(errors_out, chunk, row, transposed(errors, errors_out), SPEC)
 
-    errors = scaled(errors, scales, chunk, 1, SPEC)
+    errors = scaled(errors, scales, chunk, WRITE, SPEC)
     updated = ()
     for i in tl.static_range(SPEC.key_tiles):
         w = keys[i] if writes is None else load_keys(writes, chunk, i * SPEC.key_tile, SPEC)
@@ -131,7 +137,7 @@ def step_backward(
         w = keys[i] if writes is None else load_keys(writes, chunk, i * SPEC.key_tile, SPEC)
         dv = dot(dstate[i], tl.trans(w), dv, SPEC)
 
-    dv = scaled(dv, scales, chunk, 1, SPEC)
+    dv = scaled(dv, scales, chunk, WRITE, SPEC)
     if derrors is not None:
         dv += tl.trans(load_values(derrors, given, row, SPEC))
     if SPEC.erase:
@@ -141,8 +147,8 @@ def step_backward(
     if dv_out is not None:
         store_values(dv_out, chunk, row, transposed(dv, dv_out), SPEC)
 
-    dread = scaled(dread, scales, chunk, 0, SPEC)
-    drecalled = scaled(-dv, scales, chunk, 0, SPEC)
+    dread = scaled(dread, scales, chunk, READ, SPEC)
+    drecalled = scaled(-dv, scales, chunk, READ, SPEC)
     updated = ()
     for i in tl.static_range(SPEC.key_tiles):
         tile = decayed(dstate[i], scales, chunk, i * SPEC.key_tile, SPEC)
@@ -151,6 +157,19 @@ def step_backward(
             tile = dot(drecalled, keys[i], tile, SPEC)
         updated = updated + (tile,)
     return updated
+
+
+@triton.jit
+def prefetch_step(prepared: tl.tuple, source: tensor, chunk: Chunk, SPEC: constexpr) -> None:
+    q, k, writes, scores, solves, scales = prepared
+    GROUP: constexpr = 1 if SPEC.diagonal else SPEC.group
+    prefetch_tokens(q, chunk, SPEC.key_dim, SPEC, GROUP)
+    prefetch_tokens(k, chunk, SPEC.key_dim, SPEC, GROUP)
+    prefetch_tokens(writes, chunk, SPEC.key_dim, SPEC)
+    prefetch_tokens(source, chunk, SPEC.value_dim, SPEC)
+    prefetch_entry(scores, chunk, CHUNK * CHUNK)
+    prefetch_entry(solves, chunk, CHUNK * CHUNK)
+    prefetch_entry(scales, chunk, SPEC.key_dim if SPEC.diagonal else TABLE_ROWS * CHUNK)
 
 
 @kernel
@@ -200,7 +219,9 @@ def mean_scan(
             tile = (rows[:, None] == columns[None, :]).to(tl.float32)
         else:
             incoming = border + SPEC.heads * BACKWARD
-            at, mask = state_tile(borders, incoming, row, i * SPEC.key_tile, SPEC.summary_rows, SPEC)
+            at, mask = state_tile(
+                borders, incoming, row, i * SPEC.key_tile, SPEC.summary_rows, SPEC
+            )
             tile = tl.load(at, mask & ~first, other=0.0)
         if initial is not None:
             at, mask = public_tile(initial, entry, row, i * SPEC.key_tile, SPEC)
@@ -208,8 +229,13 @@ def mean_scan(
         state = state + (tile,)
 
     chunks = tl.cdiv(tl.minimum(piece.left, piece_size), CHUNK)
-    for step in tl.range(chunks, num_stages=SPEC.stages):
+    for step in range(chunks):
         chunk = chunk_of(piece, chunks - 1 - step if BACKWARD else step, SPEC)
+        if SPEC.ahead > 0:
+            ahead = chunk_ahead(
+                piece, chunks - 1 - step - SPEC.ahead if BACKWARD else step + SPEC.ahead, SPEC
+            )
+            prefetch_step(prepared, source, ahead, SPEC)
         given = chunk
         if SUMMARY:
             given = Chunk(chunk.head, chunk.token, chunk.left * has_values, chunk.entry)
@@ -227,7 +253,9 @@ def mean_scan(
     for i in tl.static_range(SPEC.key_tiles):
         if SUMMARY:
             outgoing = border + SPEC.heads * (not BACKWARD)
-            at, mask = state_tile(borders, outgoing, row, i * SPEC.key_tile, SPEC.summary_rows, SPEC)
+            at, mask = state_tile(
+                borders, outgoing, row, i * SPEC.key_tile, SPEC.summary_rows, SPEC
+            )
             tl.store(at, state[i], mask)
         elif final_out is not None:
             at, mask = public_tile(final_out, entry, row, i * SPEC.key_tile, SPEC)
@@ -269,6 +297,8 @@ def join_pieces(
                     SPEC.key_tile,
                     SPEC.key_tile,
                 )
-                tile = dot(tl.load(state, inside, 0.0), tl.load(transition, within, 0.0), tile, SPEC)
+                tile = dot(
+                    tl.load(state, inside, 0.0), tl.load(transition, within, 0.0), tile, SPEC
+                )
             tl.store(at, tile, mask)
         tl.debug_barrier()

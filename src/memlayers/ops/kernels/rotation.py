@@ -6,7 +6,6 @@ the second starts each piece from the totals of the others.
 """
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -88,7 +87,9 @@ def turn_pairs(
             running = wrapped(before[None, :] + tl.cumsum(steps, 0))
             cos, sin = tl.cos(running), tl.sin(running if BACKWARD else -running)
             for i in tl.static_range(2):
-                even, odd = load_pairs(sources[i], chunk, start, SPEC, 1 if BACKWARD else SPEC.group)
+                even, odd = load_pairs(
+                    sources[i], chunk, start, SPEC, 1 if BACKWARD else SPEC.group
+                )
                 turned = tl.interleave(cos * even - sin * odd, sin * even + cos * odd)
                 store_keys(targets[i], chunk, start, turned, SPEC)
         before += tl.sum(steps, 0)
@@ -143,11 +144,13 @@ def angle_gradients(
         tl.store(totals, after)
 
 
-def _plan(pack: Pack, k: Tensor, angle: Tensor, dtype: torch.dtype) -> tuple[Spec, int, int, Tensor]:
+def _plan(
+    pack: Pack, k: Tensor, angle: Tensor, dtype: torch.dtype
+) -> tuple[Spec, int, int, Tensor]:
     """The kernels' constants, the size of a piece, the programs a head, and room for the totals."""
     heads = angle.shape[2]
     spec = Spec(heads, heads // k.shape[2], k.shape[3], 0, False, False)
-    spec = replace(tiling.for_chunks(spec, tiling.gpu_of(k.device)), stages=1)
+    spec = tiling.for_rotation(spec)
     size = tiling.CHUNK * max(4, -(-pack.length // (tiling.CHUNK * MOST_PIECES)))
     shape = pack.pieces(size), heads, spec.key_tiles * spec.key_tile // 2
     return spec, size, shape[0] * spec.key_tiles, k.new_empty(shape, dtype=dtype)
@@ -196,7 +199,9 @@ def turn_backward(
 
 class _TurnBack(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, angle: Tensor, cu_seqlens: Tensor | None) -> Tensors:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, angle: Tensor, cu_seqlens: Tensor | None
+    ) -> Tensors:
         ctx.group = angle.shape[2] // k.shape[2]
         q, k, whole = turn_forward(q, k, angle, cu_seqlens)
         ctx.save_for_backward(q, k, angle, cu_seqlens)

@@ -9,12 +9,16 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-CHUNK = constexpr(64)
+from memlayers.ops.kernels import tiling
+
+CHUNK = constexpr(tiling.CHUNK)
+TABLE_ROWS = constexpr(tiling.TABLE_ROWS)
+INTERPRETED = constexpr(triton.knobs.runtime.interpret)
 # Six bfloat16 products match float32. The interpreter knows no such mode, and is exact anyway.
-FLOAT32_PRODUCT = constexpr("ieee" if triton.knobs.runtime.interpret else "bf16x6")
+FLOAT32_PRODUCT = constexpr("ieee" if INTERPRETED else "bf16x6")
 
 # Sizes that change from call to call must not make Triton compile again.
-kernel = triton.jit(do_not_specialize=["sequences", "length", "piece_size"])
+kernel = triton.jit(do_not_specialize=["sequences", "length", "piece_size", "attempt"])
 
 
 class Piece(NamedTuple):
@@ -89,6 +93,13 @@ def chunk_of(piece: Piece, index: tensor, SPEC: constexpr) -> Chunk:
 
 
 @triton.jit
+def chunk_ahead(piece: Piece, index: tensor, SPEC: constexpr) -> Chunk:
+    """`chunk_of`, but empty if the index lies before the piece."""
+    chunk = chunk_of(piece, index, SPEC)
+    return Chunk(chunk.head, chunk.token, tl.where(index < 0, 0, chunk.left), chunk.entry)
+
+
+@triton.jit
 def find_chunk(
     program: tensor, cu_seqlens: tensor, sequences: tensor, length: tensor, SPEC: constexpr
 ) -> Chunk:
@@ -101,27 +112,27 @@ def token_tile(
     chunk: Chunk,
     start: tensor,
     HEADS: constexpr,
-    SHARED_BY: constexpr,
+    shared_by: tensor,
     WIDTH: constexpr,
     TILE: constexpr,
 ) -> tuple[tensor, tensor]:
     """Addresses and mask of a chunk's channels from `start`, [CHUNK, TILE]."""
-    STORED: constexpr = HEADS // SHARED_BY
+    stored = HEADS // shared_by
     rows = tl.arange(0, CHUNK)[:, None]
     columns = start + tl.arange(0, TILE)[None, :]
     mask = rows < chunk.left
     if WIDTH % TILE != 0:
         mask = mask & (columns < WIDTH)
-    first = x + (chunk.token * STORED + chunk.head // SHARED_BY) * WIDTH
-    return first + (rows * (STORED * WIDTH) + columns), mask
+    first = x + (chunk.token * stored + chunk.head // shared_by) * WIDTH
+    return first + (rows * (stored * WIDTH) + columns), mask
 
 
 @triton.jit
 def load_keys(
-    x: tensor, chunk: Chunk, start: tensor, SPEC: constexpr, SHARED_BY: constexpr = 1
+    x: tensor, chunk: Chunk, start: tensor, SPEC: constexpr, shared_by: tensor = 1
 ) -> tensor:
     """A tile of any tensor that lives in key space."""
-    at, mask = token_tile(x, chunk, start, SPEC.heads, SHARED_BY, SPEC.key_dim, SPEC.key_tile)
+    at, mask = token_tile(x, chunk, start, SPEC.heads, shared_by, SPEC.key_dim, SPEC.key_tile)
     return tl.load(at, mask, other=0.0)
 
 
@@ -129,6 +140,19 @@ def load_keys(
 def store_keys(x: tensor, chunk: Chunk, start: tensor, tile: tensor, SPEC: constexpr) -> None:
     at, mask = token_tile(x, chunk, start, SPEC.heads, 1, SPEC.key_dim, SPEC.key_tile)
     tl.store(at, tile, mask)
+
+
+@triton.jit
+def load_channels(
+    x: tensor, chunk: Chunk, start: tensor, SPEC: constexpr, shared_by: tensor = 1
+) -> tensor:
+    """`load_keys`, transposed to [channels, tokens]."""
+    return tl.trans(load_keys(x, chunk, start, SPEC, shared_by))
+
+
+@triton.jit
+def store_channels(x: tensor, chunk: Chunk, start: tensor, tile: tensor, SPEC: constexpr) -> None:
+    store_keys(x, chunk, start, transposed(tile, x), SPEC)
 
 
 @triton.jit
@@ -162,13 +186,64 @@ def load_numbers(x: tensor, chunk: Chunk, SPEC: constexpr, PADDING: constexpr = 
 
 
 @triton.jit
-def store_numbers(
-    x: tensor, chunk: Chunk, numbers: tensor, SPEC: constexpr, part: tensor = 0, PARTS: constexpr = 1
-) -> None:
-    """Store one number a token; or one of the PARTS that the host will add up."""
+def store_numbers(x: tensor, chunk: Chunk, numbers: tensor, SPEC: constexpr) -> None:
     rows = tl.arange(0, CHUNK)
-    first = x + (chunk.token * SPEC.heads + chunk.head) * PARTS + part
-    tl.store(first + rows * (SPEC.heads * PARTS), numbers, rows < chunk.left)
+    at = x + (chunk.token * SPEC.heads + chunk.head) + rows * SPEC.heads
+    tl.store(at, numbers, rows < chunk.left)
+
+
+@triton.jit
+def table_row(table: tensor, chunk: Chunk, ROW: constexpr) -> tensor:
+    """Address of one row of a chunk's table, which holds a few numbers for each token.
+
+    A row loads straight into whichever layout needs it, where a computed vector would have to
+    pass through shared memory.
+    """
+    return table + (chunk.entry * TABLE_ROWS + ROW) * CHUNK
+
+
+@triton.jit
+def load_row(table: tensor, chunk: Chunk, ROW: constexpr) -> tensor:
+    return tl.load(table_row(table, chunk, ROW) + tl.arange(0, CHUNK))
+
+
+@triton.jit
+def store_row(table: tensor, chunk: Chunk, ROW: constexpr, numbers: tensor) -> None:
+    tl.store(table_row(table, chunk, ROW) + tl.arange(0, CHUNK), numbers)
+
+
+@triton.jit
+def prefetch(x: tensor, start: tensor, rows: tensor, STRIDE: constexpr, WIDTH: constexpr) -> None:
+    """Ask the cache for up to CHUNK rows that will be loaded later. This takes no registers."""
+    if x is not None and not INTERPRETED:
+        LINE: constexpr = 1024 // x.dtype.element_ty.primitive_bitwidth
+        LINES: constexpr = triton.next_power_of_2((WIDTH + LINE - 1) // LINE)
+        line = tl.arange(0, CHUNK * LINES)
+        row, column = line // LINES, tl.minimum(line % LINES * LINE, WIDTH - 1)
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
+            "=r,l,r",
+            [x + start + (row * STRIDE + column), rows - row],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def prefetch_tokens(
+    x: tensor, chunk: Chunk, WIDTH: constexpr, SPEC: constexpr, SHARED_BY: constexpr = 1
+) -> None:
+    STORED: constexpr = SPEC.heads // SHARED_BY
+    start = (chunk.token * STORED + chunk.head // SHARED_BY) * WIDTH
+    prefetch(x, start, chunk.left, STORED * WIDTH, WIDTH)
+
+
+@triton.jit
+def prefetch_entry(x: tensor, chunk: Chunk, SIZE: constexpr) -> None:
+    """Prefetch what a per-chunk buffer holds for a chunk."""
+    WIDTH: constexpr = max(SIZE // CHUNK, 32)
+    prefetch(x, chunk.entry * SIZE, tl.where(chunk.left > 0, SIZE // WIDTH, 0), WIDTH, WIDTH)
 
 
 @triton.jit
@@ -200,6 +275,23 @@ def matrix_tile(
 
 
 @triton.jit
+def load_matrix(x: tensor, entry: tensor, row: tensor, column: tensor, SPEC: constexpr) -> tensor:
+    """A tile of a key-by-key matrix."""
+    DIM: constexpr = SPEC.key_dim
+    at, mask = matrix_tile(x, entry, row, column, DIM, DIM, SPEC.key_tile, SPEC.key_tile)
+    return tl.load(at, mask, other=0.0)
+
+
+@triton.jit
+def store_matrix(
+    x: tensor, entry: tensor, row: tensor, column: tensor, tile: tensor, SPEC: constexpr
+) -> None:
+    DIM: constexpr = SPEC.key_dim
+    at, mask = matrix_tile(x, entry, row, column, DIM, DIM, SPEC.key_tile, SPEC.key_tile)
+    tl.store(at, tile, mask)
+
+
+@triton.jit
 def lower(x: tensor, DIAGONAL: constexpr = 0) -> tensor:
     """Zero all above a diagonal, like `torch.tril`."""
     index = tl.arange(0, x.shape[0])
@@ -224,18 +316,36 @@ def operand(x: tensor, SPEC: constexpr) -> tensor:
 
 
 @triton.jit
-def dot(a: tensor, b: tensor, total: tensor, SPEC: constexpr, SPLIT: constexpr = False) -> tensor:
+def two_parts(x: tensor) -> tuple[tensor, tensor]:
+    """Two bfloat16 tiles whose sum holds 16 bits of x."""
+    high = x.to(tl.bfloat16)
+    return high, (x.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
+def dot(
+    a: tensor,
+    b: tensor,
+    total: tensor,
+    SPEC: constexpr,
+    SPLIT: constexpr = False,
+    TURN: constexpr = False,
+) -> tensor:
     """total + a b, where `total` may be None.
 
-    SPLIT takes each operand that bfloat16 cannot hold as two parts, which gives 16 bits.
+    SPLIT takes each operand that bfloat16 cannot hold as two parts. TURN transposes `a` after it has
+    been rounded, when the tensor cores can do that for nothing.
     """
     if SPEC.float32:
+        a = tl.trans(a) if TURN else a
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=FLOAT32_PRODUCT)
     else:
-        a_high = a.to(tl.bfloat16)
-        b_high = b.to(tl.bfloat16)
+        a_high, a_low = two_parts(a)
+        b_high, b_low = two_parts(b)
+        if TURN:
+            a_high, a_low = tl.trans(a_high), tl.trans(a_low)
         if SPLIT and a.dtype != tl.bfloat16:
-            total = tl.dot((a.to(tl.float32) - a_high.to(tl.float32)).to(tl.bfloat16), b_high, total)
+            total = tl.dot(a_low, b_high, total)
         if SPLIT and b.dtype != tl.bfloat16:
-            total = tl.dot(a_high, (b.to(tl.float32) - b_high.to(tl.float32)).to(tl.bfloat16), total)
+            total = tl.dot(a_high, b_low, total)
         return tl.dot(a_high, b_high, total)

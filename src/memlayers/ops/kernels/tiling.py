@@ -2,11 +2,13 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
 
 CHUNK = 64
+TABLE_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Spec:
     value_tile: int = 64
     warps: int = 4
     stages: int = 1
+    ahead: int = 0  # how far ahead to prefetch
+    registers: int | None = None  # a limit for each thread, to fit more programs at once
 
     @property
     def operand_dtype(self) -> torch.dtype:
@@ -61,6 +65,11 @@ class Spec:
         return -(-self.value_dim // self.value_tile)
 
     @property
+    def key_rows(self) -> int:
+        """The keys' channels, padded to a whole number of tiles of any size."""
+        return -(-self.key_dim // 128) * 128
+
+    @property
     def value_rows(self) -> int:
         return self.value_tiles * self.value_tile
 
@@ -74,31 +83,58 @@ def _tile(dim: int, largest: int) -> int:
     return max(16, min(largest, triton.next_power_of_2(dim)))
 
 
-@functools.cache
-def for_chunks(spec: Spec, gpu: Gpu) -> Spec:
-    """For the kernels that take one chunk a program."""
+def _square(spec: Spec, **more: Any) -> Spec:
+    """Tiles of at most 64 × 64, which one group of four warps multiplies."""
     return replace(
-        spec,
-        key_tile=_tile(spec.key_dim, 64),
-        value_tile=_tile(spec.value_dim, 64),
-        stages=1 if spec.float32 or spec.diagonal else 2,
+        spec, key_tile=_tile(spec.key_dim, 64), value_tile=_tile(spec.value_dim, 64), **more
     )
 
 
 @functools.cache
-def for_mean_scan(spec: Spec, gpu: Gpu) -> Spec:
+def for_rotation(spec: Spec) -> Spec:
+    return _square(spec)
+
+
+@functools.cache
+def for_gain_prepare(spec: Spec) -> Spec:
+    return _square(spec)
+
+
+@functools.cache
+def for_mean_prepare(spec: Spec, gpu: Gpu) -> Spec:
+    return _square(spec, ahead=1)
+
+
+@functools.cache
+def for_mean_gradients(spec: Spec, gpu: Gpu) -> Spec:
+    return _square(spec, ahead=1, stages=1 if spec.float32 or spec.diagonal else 2)
+
+
+@functools.cache
+def for_gain_gradients(spec: Spec, gpu: Gpu) -> Spec:
+    return _square(spec, ahead=1, stages=1 if spec.float32 or spec.diagonal else 2)
+
+
+@functools.cache
+def for_mean_scan(spec: Spec, gpu: Gpu, streams: int) -> Spec:
+    """`streams` counts the tensors in key space that each chunk loads."""
+    if spec.float32 or not gpu.roomy:
+        return _square(spec, ahead=1)
+    # With three streams only one program fits a multiprocessor, so it had better be a wide one.
+    wide = streams == 3 and 64 < spec.key_dim <= 128 and spec.value_dim > 64
+    crowded = streams == 3 and spec.key_dim > 192
+    return replace(
+        spec,
+        key_tile=_tile(spec.key_dim, 64 if 128 < spec.key_dim <= 192 else 256),
+        value_tile=_tile(spec.value_dim, 128 if wide else 64),
+        warps=8 if wide else 4,
+        stages=1 if crowded else 2,
+        ahead=int(crowded),
+    )
+
+
+@functools.cache
+def for_gain_scan(spec: Spec, gpu: Gpu, backward: bool) -> Spec:
     lean = spec.float32 or not gpu.roomy
-    wide = spec.key_dim > 128
-    return replace(
-        spec,
-        key_tile=_tile(spec.key_dim, 64 if lean or wide else 128),
-        value_tile=_tile(spec.value_dim, 64),
-        stages=1 if lean else 2,
-    )
-
-
-@functools.cache
-def for_gain_scan(spec: Spec, gpu: Gpu) -> Spec:
-    lean = spec.float32 or spec.diagonal or not gpu.roomy
     tile = _tile(spec.key_dim, 64 if lean or 128 < spec.key_dim <= 192 else 128)
     return replace(spec, key_tile=tile, warps=8 if tile == 128 else 4)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from memlayers.ops.kernels.tiles import CHUNK, dot, with_diagonal
+from memlayers.ops.kernels.tiles import CHUNK, dot, two_parts, with_diagonal
 
 PANEL = constexpr(16)
 
@@ -21,26 +21,34 @@ def invert_unit_lower(overlap: tensor, SPEC: constexpr) -> tensor:
     if not SPEC.float32:
         inverse, overlap = inverse.to(tl.float16), overlap.to(tl.float16)
     for level in tl.static_range(1, 6):
-        if SPEC.float32:
-            joined = dot(dot(inverse, overlap, None, SPEC), inverse, None, SPEC)
-        else:
-            joined = tl.dot(tl.dot(inverse, overlap).to(tl.float16), inverse)
+        joined = solve_dot(solve_dot(inverse, overlap, SPEC), inverse, SPEC)
         inverse = tl.where(apart >> level == 1, (-joined).to(inverse.dtype), inverse)
     return inverse
 
 
 @triton.jit
-def times_solve(x: tensor, solve: tensor, SPEC: constexpr) -> tensor:
-    """x @ solve in float16, each row of x scaled into its range.
+def fit_rows(x: tensor, SPEC: constexpr) -> tuple[tensor, tensor]:
+    """x as the other operand of a solve, and the scale of each row that brings it into range.
 
     When a chunk repeats a key, its writes cancel but their rounding errors add up. In bfloat16 they
-    would add up to more than the tolerance.
+    would add up to more than the tolerance, so products with a solve take float16.
     """
     if SPEC.float32:
-        return dot(x, solve, None, SPEC)
+        return x.to(tl.float32), 1.0
     else:
         largest = tl.maximum(tl.max(tl.abs(x), 1), 1e-30)[:, None]
-        return tl.dot((x * (1.0 / largest)).to(tl.float16), solve) * largest
+        return (x * (1.0 / largest)).to(tl.float16), largest
+
+
+@triton.jit
+def solve_dot(a: tensor, b: tensor, SPEC: constexpr) -> tensor:
+    return dot(a, b, None, SPEC) if SPEC.float32 else tl.dot(a.to(tl.float16), b)
+
+
+@triton.jit
+def times_solve(x: tensor, solve: tensor, SPEC: constexpr) -> tensor:
+    x, scale = fit_rows(x, SPEC)
+    return solve_dot(x, solve, SPEC) * scale
 
 
 @triton.jit
@@ -73,69 +81,85 @@ def stack_of(columns: tl.tuple) -> tensor:
 
 
 @triton.jit
-def eliminate(panel: tensor, first: tensor, obs_var: tensor, floor: tensor) -> tuple[tensor, tensor]:
-    """Eliminate within a panel's columns. Its pivots' rows start at `first`.
+def eliminate(
+    pivot_rows: tensor, rows: tensor, obs_var: tensor, floor: tensor
+) -> tuple[tensor, tensor, tensor]:
+    """Eliminate a panel's pivots from its later columns. Returns those, the same over their pivots,
+    and the spreads.
 
-    Each warp holds the pivots' rows in half of its lanes and a quarter of the panel in the others.
-    So no pivot waits for a barrier, and each gather below is one shuffle.
+    The axes are groups of rows, the rows of a group, and the columns. Every group has its own copy of
+    the pivots' rows, within one warp. So no pivot waits for a barrier: each gather is one shuffle.
     """
-    warp = tl.arange(0, CHUNK // PANEL)[:, None]
-    lane = tl.arange(0, 2 * PANEL)[None, :]
-    pivot_row = first + lane % PANEL + 0 * warp
-    row = tl.where(lane < PANEL, pivot_row, (warp - 1) * PANEL + lane)
-    column = tl.arange(0, PANEL)[None, None, :]
-    rows = pick(tl.trans(panel), column * CHUNK + row[:, :, None])
-    # The pivots' own rows become rows of the inverse, which start as the identity.
-    spent = (lane >= PANEL) & (row == pivot_row)
-    unit = ((lane - PANEL)[:, :, None] == column).to(tl.float32)
-    pending = columns_of(tl.where(spent[:, :, None], unit, rows))
-    obs_var, floor = pick(obs_var, pivot_row), pick(floor, pivot_row)
-
-    spread, done = floor, ()
+    lane = tl.arange(0, PANEL)[None, :]
+    block, rest = columns_of(pivot_rows), columns_of(rows)
+    spread, done, weights = floor, (), ()
     for j in tl.static_range(PANEL):
-        current = pending[0]
-        floored = tl.maximum(current, floor, tl.PropagateNan.ALL)
+        floored = tl.maximum(block[0], floor, tl.PropagateNan.ALL)
         spread = tl.where(lane == j, floored, spread)
-        precision = tl.gather(1.0 / (floored + obs_var), tl.full(row.shape, j, tl.int32), 1)
-        scaled = current * precision
-        rest = ()
-        for i in tl.static_range(j + 1, PANEL):
-            overlap = tl.gather(current, tl.full(row.shape, i, tl.int32), 1)
-            rest = rest + (pending[i - j] - overlap * scaled,)
-        pending, done = rest, done + (current,)
+        precision = tl.gather(
+            1.0 / (floored + obs_var), tl.full([CHUNK // PANEL, PANEL], j, tl.int32), 1
+        )
+        block_weight, weight = block[0] * precision, rest[0] * precision
+        done, weights = done + (rest[0],), weights + (weight,)
+        new_block, new_rest = (), ()
+        for i in tl.static_range(1, PANEL - j):
+            overlap = tl.gather(block[0], tl.full([CHUNK // PANEL, PANEL], j + i, tl.int32), 1)
+            new_block = new_block + (block[i] - overlap * block_weight,)
+            new_rest = new_rest + (rest[i] - overlap * weight,)
+        block, rest = new_block, new_rest
+    return stack_of(done), stack_of(weights), spread
 
-    token = tl.arange(0, CHUNK)
-    held = token // PANEL * (2 * PANEL) + PANEL + token % PANEL
-    at = tl.arange(0, PANEL)[None, :] * (2 * CHUNK) + held[:, None]
-    return pick(tl.permute(stack_of(done), 2, 0, 1), at), pick(spread, token % PANEL)
+
+@triton.jit
+def split_side_by_side(x: tensor, SWAP: constexpr) -> tensor:
+    """Two bfloat16 parts of x, twice over, so that one product multiplies all four pairs."""
+    high, low = two_parts(x)
+    parts = tl.join(tl.join(high, low), tl.join(high, low))
+    parts = tl.permute(parts, 0, 3, 2, 1) if SWAP else tl.permute(parts, 0, 2, 3, 1)
+    return tl.reshape(parts, [x.shape[0], 4 * x.shape[1]])
 
 
 @triton.jit
 def factor_gram(
-    gram: tensor, obs_var: tensor, floor: tensor, SPEC: constexpr
+    gram: tensor, obs_vars: tensor, floors: tensor, SPEC: constexpr
 ) -> tuple[tensor, tensor]:
     """Factor gram + diag(obs_var) = L diag(spread + obs_var) Lᵀ, and return L⁻ᵀ and the spread.
 
-    Only the lower triangle is read. `floor` bounds the spread from below, as exact arithmetic does.
+    Only the lower triangle is read. `obs_vars` and `floors` point at a number for each token; the
+    floor bounds the spread from below, as exact arithmetic does.
+
     The column operations that make the matrix triangular turn the identity into L⁻ᵀ. One tile holds
     both: rows of L⁻ᵀ above the current pivot, and rows of the matrix below.
     """
-    token = tl.arange(0, CHUNK)
     PANELS: constexpr = CHUNK // PANEL
-    spread = floor
-    for index in range(PANELS):
-        first = index * PANEL
-        chosen = tl.arange(0, PANELS)[None, :, None] == index
-        panel = tl.sum(tl.where(chosen, tl.reshape(gram, [CHUNK, PANELS, PANEL]), 0.0), 1)
-        panel, pivots = eliminate(panel, first, obs_var, floor)
-        within = token // PANEL == index
-        spread = tl.where(within, pivots, spread)
+    token = tl.arange(0, CHUNK)
+    group = tl.arange(0, PANELS)[:, None, None]
+    lane = tl.arange(0, PANEL)[None, :, None]
+    column = tl.arange(0, PANEL)[None, None, :]
+    spread = tl.zeros([PANELS, PANEL], tl.float32)
+    for index in tl.range(PANELS, disable_licm=True):
+        pivots = tl.broadcast_to(tl.arange(0, PANEL)[None, :] + index * PANEL, [PANELS, PANEL])
+        obs_var, floor = tl.load(obs_vars + pivots), tl.load(floors + pivots)
+
+        # Choose between the panels that one thread holds, and fetch the rest by address.
+        even, odd = tl.split(tl.permute(tl.reshape(gram, [CHUNK, 2, 2, PANEL]), 1, 3, 0, 2))
+        two_panels = tl.where(index % 2 == 0, even, odd)
+        at = (column + index // 2 * PANEL) * CHUNK + lane
+        both = pick(two_panels, tl.join(at + index * PANEL + 0 * group, at + group * PANEL))
+        pivot_rows, rows = tl.split(both)
+        # The pivots' own rows become rows of the inverse, which start as the identity.
+        unit = (group * PANEL + lane == column + index * PANEL).to(tl.float32)
+        rows, weights, found = eliminate(
+            pivot_rows, tl.where(group == index, unit, rows), obs_var, floor
+        )
+        spread = tl.where(tl.arange(0, PANELS)[:, None] == index, found, spread)
 
         # One product puts the panel back, and takes it out of the later columns.
-        column = first + tl.arange(0, PANEL)
-        weights = panel * (-1.0 / pick(spread + obs_var, column))[None, :]
-        unit = (token[:, None] == column[None, :]).to(tl.float32)
-        weights = tl.where(token[:, None] >= first + PANEL, weights, unit)
-        kept = tl.where(within[:, None] | within[None, :], 0.0, gram)
-        gram = dot(panel, tl.trans(weights), kept, SPEC, SPLIT=True)
-    return tl.where(token[:, None] <= token[None, :], gram, 0.0), spread
+        rows = tl.reshape(rows, [CHUNK, PANEL])
+        weights = tl.reshape(tl.where(group > index, -weights, unit), [CHUNK, PANEL])
+        within = token // PANEL == index
+        gram = tl.where(within[:, None] | within[None, :], 0.0, gram)
+        if not SPEC.float32:
+            rows, weights = split_side_by_side(rows, False), split_side_by_side(weights, True)
+        gram = dot(rows, tl.trans(weights), gram, SPEC)
+    return tl.where(token[:, None] <= token[None, :], gram, 0.0), tl.reshape(spread, [CHUNK])
