@@ -2,6 +2,7 @@
 
 import typer
 
+from memlayers.cli.bench import bench
 from memlayers.cli.demo import demo
 from memlayers.cli.generate import generate
 from memlayers.cli.output import with_plain_errors
@@ -14,7 +15,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, train, generate, tokenize):
+for command in (demo, train, generate, tokenize, bench):
     app.command()(with_plain_errors(command))
 
 
