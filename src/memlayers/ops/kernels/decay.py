@@ -5,10 +5,7 @@ operands, as Φₜₛ = 2^(gₜ − a) · 2^(a − gₛ) about an anchor a. One 
 neither factor can overflow. Otherwise the chunk is halved: between the halves both exponents are
 at most 0, and within them the same question is asked again.
 
-The functions for decay by channel take [channels, tokens] tiles.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,9 +15,7 @@ from memlayers.ops.kernels.tiles import (
     CHUNK,
     Chunk,
     dot,
-    load_channels,
     load_keys,
-    load_numbers,
     load_row,
     lower,
     operand,
@@ -41,9 +36,9 @@ def floored(steps: tensor) -> tensor:
 
 
 @triton.jit
-def running_decay(log_decay: tensor, chunk: Chunk, SPEC: constexpr) -> tuple[tensor, tensor]:
+def running_decay(log_decay: tensor) -> tuple[tensor, tensor]:
     """Scalar decay's g, and its last value."""
-    running = tl.cumsum(floored(load_numbers(log_decay, chunk, SPEC) * LOG2_E), 0)
+    running = tl.cumsum(floored(log_decay * LOG2_E), 0)
     return running, tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, running, 0.0), 0)
 
 
@@ -59,78 +54,61 @@ def between(running: tensor) -> tensor:
     return lower(tl.exp2(running[:, None] - running[None, :]))
 
 
-class Channels(NamedTuple):
-    """A tile's channels within a chunk, and their decay."""
-
-    log_decay: tensor
-    chunk: Chunk
-    start: tensor
-    power: tensor = 1  # 2 for Φ², which variances decay by
-
-
-class Source(NamedTuple):
-    """A [channels, tokens] tile, or the token tensor that it is to be loaded from."""
-
-    x: tensor
-    shared_by: tensor = 1
-    times: tensor = 1.0  # a factor, or another token tensor
+@triton.jit
+def load_steps(
+    log_decay: tensor, chunk: Chunk, start: tensor, SPEC: constexpr, POWER: constexpr = 1
+) -> tensor:
+    """The log₂ decays, [tokens, channels]. Variances decay by Φ², which is POWER 2."""
+    return floored(load_keys(log_decay, chunk, start, SPEC).to(tl.float32) * (LOG2_E * POWER))
 
 
 @triton.jit
-def fetch(source: Source, decay: Channels, SPEC: constexpr) -> tensor:
-    """Tiles are loaded again wherever they are used: kept, they would spill the registers."""
-    tile = source.x
-    if tile.dtype.is_ptr():
-        tile = load_channels(source.x, decay.chunk, decay.start, SPEC, source.shared_by)
-    times = source.times
-    if times.dtype.is_ptr():
-        times = load_channels(source.times, decay.chunk, decay.start, SPEC)
-    return tile.to(tl.float32) * times
-
-
-@triton.jit
-def load_steps(decay: Channels, SPEC: constexpr) -> tensor:
-    """The log₂ decays, [tokens, channels]."""
-    steps = load_keys(decay.log_decay, decay.chunk, decay.start, SPEC).to(tl.float32)
-    return floored(steps * LOG2_E * decay.power)
-
-
-@triton.jit
-def span_sums(x: tensor, signs: tensor, SPEC: constexpr, TURN: constexpr = True) -> tensor:
-    """Sum the tokens that each column of `signs` picks, on the tensor cores."""
-    return dot(x, operand(signs.to(tl.float32), SPEC), None, SPEC, True, TURN)
-
-
-@triton.jit
-def since_start(decay: Channels, SPEC: constexpr) -> tensor:
-    """Φ from before the chunk to each token."""
+def token_pairs(BY_ROW: constexpr) -> tuple[tensor, tensor]:
+    """Indices of the token that a sum is for, and of the tokens that it adds up."""
     tokens = tl.arange(0, CHUNK)
-    return tl.exp2(span_sums(load_steps(decay, SPEC), tokens[:, None] <= tokens[None, :], SPEC))
+    if BY_ROW:
+        return tokens[:, None], tokens[None, :]
+    else:
+        return tokens[None, :], tokens[:, None]
 
 
 @triton.jit
-def until_end(decay: Channels, SPEC: constexpr) -> tensor:
-    """Φ from each token to the chunk's last."""
-    tokens = tl.arange(0, CHUNK)
-    return tl.exp2(span_sums(load_steps(decay, SPEC), tokens[:, None] > tokens[None, :], SPEC))
+def span_sums(signs: tensor, x: tensor, SPEC: constexpr, BY_ROW: constexpr) -> tensor:
+    """Add up the tokens of x, [tokens, channels], that `signs` picks. This uses the tensor cores.
+
+    The result is [tokens, channels] if BY_ROW, and otherwise [channels, tokens].
+    """
+    signs = operand(signs, SPEC)
+    if BY_ROW:
+        return dot(signs, x, None, SPEC, SPLIT=True)
+    else:
+        return dot(x, signs, None, SPEC, SPLIT=True, TURN=True)
 
 
 @triton.jit
-def anchor_blocks(steps: tensor, half: tensor, SPEC: constexpr) -> tuple[tensor, tensor, tensor]:
+def to_border(steps: tensor, SPEC: constexpr, END: constexpr, BY_ROW: constexpr) -> tensor:
+    """Φ from before the chunk to each token; or from each token to the chunk's END."""
+    t, s = token_pairs(BY_ROW)
+    return tl.exp2(span_sums(tl.where(s > t if END else s <= t, 1.0, 0.0), steps, SPEC, BY_ROW))
+
+
+@triton.jit
+def anchor_blocks(
+    steps: tensor, half: tensor, SPEC: constexpr, BY_ROW: constexpr, DIAGONAL: constexpr = 0
+) -> tuple[tensor, tensor, tensor]:
     """Anchor each block of 2 · half tokens at its middle.
 
-    Returns gₜ − a, the pairs (t, s) that this serves, and the next `half`: 0 if no pair is left.
+    Returns gₜ − a, the pairs (t, s) up to a DIAGONAL that this serves, and the next `half`, which
+    is 0 if no pair is left.
     """
-    tokens = tl.arange(0, CHUNK)
-    first = tokens & -(2 * half)
-    anchor = first + half - 1
-    signs = tl.where(tokens[:, None] <= tokens[None, :], 1.0, 0.0)
-    signs -= tl.where(tokens[:, None] <= anchor[None, :], 1.0, 0.0)
-    exponent = span_sums(steps, signs, SPEC)
+    t, s = token_pairs(BY_ROW)
+    signs = tl.where(s <= t, 1.0, 0.0) - tl.where(s < (t & -(2 * half)) + half, 1.0, 0.0)
+    exponent = span_sums(signs, steps, SPEC, BY_ROW)
     whole = (tl.max(tl.max(tl.abs(exponent), 1), 0) <= LARGEST_EXPONENT) | (half == 1)
-    served = tl.where(whole, tokens - first + 1, tokens & half).to(tl.uint32)
-    pairs = (tokens[None, :] - first[:, None]).to(tl.uint32) < served[:, None]
-    return exponent, pairs, tl.where(whole, 0, half // 2)
+    t, s = token_pairs(True)
+    first = t & -(2 * half)
+    served = tl.where(whole, t - first + 1 + DIAGONAL, t & half)
+    return exponent, (s - first).to(tl.uint32) < served.to(tl.uint32), tl.where(whole, 0, half // 2)
 
 
 @triton.jit
@@ -141,58 +119,53 @@ def factor(exponent: tensor) -> tensor:
 
 @triton.jit
 def add_scores(
-    total: tensor, a: Source, b: Source, decay: Channels, SPEC: constexpr, SPLIT: constexpr = False
-) -> tensor:
-    """total[t, s] + aₜᵀ Φₜₛ bₛ for t ≥ s."""
+    totals: tl.tuple,
+    readers: tl.tuple,
+    b: tensor,
+    steps: tensor,
+    SPEC: constexpr,
+    BY_ROW: constexpr,
+    SPLIT: constexpr = False,
+) -> tl.tuple:
+    """total[t, s] + aₜᵀ Φₜₛ bₛ for t ≥ s, for each total and its reader a."""
     half = tl.full([], CHUNK // 2, tl.int32)
     while half > 0:
-        steps, later, earlier = (
-            load_steps(decay, SPEC),
-            fetch(a, decay, SPEC),
-            fetch(b, decay, SPEC),
-        )
-        exponent, pairs, half = anchor_blocks(steps, half, SPEC)
-        later, earlier = later * factor(exponent), earlier * factor(-exponent)
-        total += tl.where(pairs, dot(later, earlier, None, SPEC, SPLIT, TURN=True), 0.0)
-    return total
+        exponent, pairs, half = anchor_blocks(steps, half, SPEC, BY_ROW)
+        earlier = b * factor(-exponent)
+        earlier = tl.trans(earlier) if BY_ROW else earlier
+        added = ()
+        for i in tl.static_range(len(totals)):
+            scores = dot(readers[i] * factor(exponent), earlier, None, SPEC, SPLIT, not BY_ROW)
+            added = added + (totals[i] + tl.where(pairs, scores, 0.0),)
+        totals = added
+    return totals
 
 
 @triton.jit
 def add_mix(
     total: tensor,
     weights: tensor,
-    x: Source,
-    decay: Channels,
+    x: tensor,
+    steps: tensor,
     SPEC: constexpr,
-    BACKWARD: constexpr,
-    SPLIT: constexpr = False,
-    flow: tensor = None,
-    partner: Source = None,
-) -> tuple[tensor, tensor]:
-    """Add Σ weights[t, s] Φₜₛ xₛ over s ≤ t to `total`; or, BACKWARD, Σ weights[t, s] Φₜₛ xₜ over t ≥ s.
-
-    The two directions are the backward of `add_scores`, for a and for b. Given that tensor as the
-    `partner`, they also add to `flow`, the gradient of g. A pair adds at t what it takes at s, with
-    the same rounded operands both times, so that the two cancel outside the pair's span.
-    Either sum may be None.
-    """
+    BY_ROW: constexpr,
+    BACKWARD: constexpr = False,
+    DIAGONAL: constexpr = 0,
+    SPLIT: constexpr = True,
+) -> tensor:
+    """total + Σ weights[t, s] Φₜₛ xₛ over s ≤ t; or, BACKWARD, Σ weights[t, s] Φₜₛ xₜ over t ≥ s."""
     half = tl.full([], CHUNK // 2, tl.int32)
     while half > 0:
-        steps, tile = load_steps(decay, SPEC), fetch(x, decay, SPEC)
-        exponent, pairs, half = anchor_blocks(steps, half, SPEC)
+        exponent, pairs, half = anchor_blocks(steps, half, SPEC, BY_ROW, DIAGONAL)
+        exponent = -exponent if BACKWARD else exponent
         served = tl.where(pairs, weights, tl.zeros_like(weights))
-        if BACKWARD:
-            exponent = -exponent
+        anchored = x * factor(-exponent)
+        if BY_ROW:
+            mixed = dot(served, anchored, None, SPEC, SPLIT, TURN=BACKWARD)
         else:
-            served = tl.trans(served)
-        if flow is not None:
-            other = fetch(partner, decay, SPEC)
-        mixed = dot(tile * factor(-exponent), served, None, SPEC, SPLIT)
-        if total is not None:
-            total += factor(exponent) * mixed
-        if flow is not None:
-            flow += operand(other * factor(exponent), SPEC) * (-mixed if BACKWARD else mixed)
-    return flow if total is None else total, total if flow is None else flow
+            mixed = dot(anchored, served if BACKWARD else tl.trans(served), None, SPEC, SPLIT)
+        total += factor(exponent) * mixed
+    return total
 
 
 @triton.jit
@@ -201,13 +174,10 @@ def decay_gradient(flow: tensor, dsent: tensor, dacross: tensor, SPEC: constexpr
 
     `flow` holds the paths that end at each token, less those that start there and end within the
     chunk. `dsent` holds those from each token to the chunk's end, and `dacross` those right through.
-    By channel this is linear in each, and a caller may leave `flow` or `dsent` for another call.
     """
-    tokens = tl.arange(0, CHUNK)
-    later = tokens[:, None] >= tokens[None, :]
-    if not SPEC.diagonal:
-        return tl.sum(tl.where(later, flow[:, None], dsent[:, None]), 0) + dacross
-    elif flow is None:
-        return span_sums(dsent, ~later, SPEC, False) + dacross
+    t, s = token_pairs(SPEC.diagonal)
+    if SPEC.diagonal:
+        passing = span_sums(tl.where(s >= t, 1.0, 0.0), flow, SPEC, True)
+        return passing + span_sums(tl.where(s < t, 1.0, 0.0), dsent, SPEC, True) + dacross[None, :]
     else:
-        return span_sums(flow, later, SPEC, False) + dacross
+        return tl.sum(tl.where(s >= t, flow[:, None], dsent[:, None]), 0) + dacross

@@ -8,7 +8,8 @@ from torch.autograd.function import once_differentiable
 
 from memlayers.ops.backend import Gains
 from memlayers.ops.kernels import tiling
-from memlayers.ops.kernels.gain_gradients import gain_gradients
+from memlayers.ops.kernels.by_channel import state_gradients, unfold
+from memlayers.ops.kernels.gain_gradients import add_noise_gradients, fold_or_score, gain_gradients
 from memlayers.ops.kernels.gain_prepare import gain_prepare
 from memlayers.ops.kernels.gain_scan import gain_scan
 from memlayers.ops.kernels.launch import (
@@ -27,16 +28,20 @@ SHORTEST_PIECE = 512
 def _spec(k: Tensor, log_decay: Tensor | None, obs_var: Tensor) -> Spec:
     heads, key_heads, key_dim = map(int, (obs_var.shape[2], *k.shape[2:]))
     diagonal = log_decay is not None and log_decay.dim() == 4
-    return Spec(heads, heads // key_heads, key_dim, 0, k.dtype == torch.float32, diagonal)
+    return Spec(
+        heads, heads // key_heads, key_dim, key_dim, k.dtype == torch.float32, diagonal, True
+    )
 
 
 def _scan(pack: Pack, spec: Spec, args: tuple[Any, ...], initial: Tensor, backward: bool) -> Tensor:
     """Run `gain_scan` from `initial`, and return the matrices that the sequences end with."""
-    gpu = tiling.gpu_of(initial.device)
-    spec = tiling.for_gain_scan(spec, gpu, backward)
-    size = pack.piece_size(spec.heads, gpu.multiprocessors * 8 // spec.warps, SHORTEST_PIECE)
-    cut = size < pack.length
     final = pack.per_sequence(spec.heads, spec.key_dim, spec.key_dim)
+    if pack.traced:
+        return final
+    gpu = tiling.gpu_of(initial.device)
+    spec = tiling.for_gain_scan(spec, gpu)
+    size = pack.piece_size(spec.heads, gpu.programs(spec), SHORTEST_PIECE)
+    cut = size < pack.length
     borders = final.new_empty(cut * (pack.tokens // size + 1), 2, *final.shape[1:])
     stash = None
     if spec.key_tiles > 1:
@@ -72,19 +77,19 @@ def gain_forward(
     spread = pack.per_token(heads, dtype=torch.float32)
     solves = pack.per_chunk(heads, CHUNK, CHUNK, dtype=spec.solve_dtype)
     history = pack.per_chunk(heads, key_dim, key_dim, dtype=dtype) if training else None
-    table = pack.per_chunk(heads, TABLE_ROWS, CHUNK, dtype=torch.float32)
-    channels = noise = None
+    table = pack.per_chunk(heads, TABLE_ROWS, CHUNK)
+    across = fresh = noise = None
     if spec.diagonal:
-        channels = pack.per_chunk(heads, 2, spec.key_rows, dtype=torch.float32)
-        noise = pack.per_chunk(heads, spec.key_rows, CHUNK, dtype=torch.float32)
-    if not pack.traced:
-        tiles = tiling.for_gain_prepare(spec)
-        inputs = k, log_decay, process_var, obs_var
-        pack.run(gain_prepare, pack.pieces(CHUNK), tiles, *inputs, table, channels, noise)
-        args = k, (log_decay, table, channels), (noise, writes, spread, solves), history
-        cov = _scan(pack, spec, args, cov, backward=False)
+        across, fresh = pack.per_chunk(heads, key_dim), pack.per_chunk(heads, key_dim)
+        noise = pack.per_chunk(heads, spec.key_rows, CHUNK)
+    inputs = k, log_decay, process_var, obs_var
+    pack.run(
+        gain_prepare, pack.pieces(CHUNK), tiling.square(spec), *inputs, table, across, fresh, noise
+    )
+    args = k, (log_decay, table, across), (noise, fresh, writes, spread, solves), history
+    cov = _scan(pack, spec, args, cov, backward=False)
     final = _symmetric(cov) if return_state else None
-    return writes, spread, final, solves, history, table, channels
+    return writes, spread, final, solves, history, table, across
 
 
 @opaque
@@ -99,35 +104,60 @@ def gain_backward(
     solves: Tensor,
     history: Tensor,
     table: Tensor,
-    channels: Tensor | None,
+    across: Tensor | None,
     dwrites: Tensor,
     dspread: Tensor | None,
     dfinal: Tensor | None,
     needs_dcov: bool,
 ) -> Tensors:
     pack, spec = Pack.of(k, cu_seqlens), _spec(k, log_decay, obs_var)
-    dk = pack.per_token(spec.heads, spec.key_dim, dtype=k.dtype)
-    ddecay, dnoise, dobs_var = map(pack.gradient_of, (log_decay, process_var, obs_var))
+    dobs_var = pack.gradient_of(obs_var)
     if dfinal is None:
         dcov = table.new_zeros(spec.key_dim, spec.key_dim).expand(
             pack.sequences, spec.heads, -1, -1
         )
     else:
         dcov = _symmetric(dfinal)
-    if not pack.traced:
-        dz, pull, dhistory = map(torch.empty_like, (writes, spread, history))
-        decays = log_decay, table, channels
-        tensors = writes, dwrites, solves, spread, dspread, dz, dobs_var, pull
-        dcov = _scan(pack, spec, (k, decays, tensors, dhistory), dcov, backward=True)
+    dz, pull, trace, dhistory = map(torch.empty_like, (writes, spread, spread, history))
+    tensors = writes, dwrites, solves, spread, dspread, dz, dobs_var, pull, trace
+    dcov = _scan(pack, spec, (k, (log_decay, table, across), tensors, dhistory), dcov, True)
+    dcov = _symmetric(dcov) if needs_dcov else None
+
+    chunks, tokens = pack.pieces(CHUNK), (k, writes, dz)
+    tiles = tiling.for_products(spec, tiling.gpu_of(k.device))
+    dnoise = pack.gradient_of(process_var)
+    if spec.diagonal:
+        # To save memory, each product overwrites the source of the last, and Λ goes when it can.
+        square, inputs = tiling.square(spec), (dz, k, writes, None, log_decay)
+        folded_dz, folded_k, folded_w, cov_k = (torch.empty_like(writes) for _ in range(4))
+        pack.run(fold_or_score, chunks, square, inputs, (folded_dz, folded_k, folded_w), None)
+        cov_dz, dcov_w, through = folded_k, folded_dz, pack.per_chunk(spec.heads, spec.key_dim)
         pack.run(
-            gain_gradients,
-            pack.pieces(CHUNK),
-            tiling.for_gain_gradients(spec, tiling.gpu_of(k.device)),
-            *((k, writes, dz), decays, process_var, spread, pull),
-            *((history, dhistory), (dk, dnoise, ddecay)),
+            state_gradients,
+            chunks,
+            tiles,
+            *((folded_k, folded_dz, folded_w), (history, dhistory), across),
+            *((cov_k, cov_dz, dcov_w), through, None),
+            SYMMETRIC=True,
         )
-    dk = total_of_group(dk, spec.group)
-    return dk, ddecay, dnoise, dobs_var, _symmetric(dcov) if needs_dcov else None
+        diagonal = dhistory.diagonal(0, 2, 3).float().contiguous()
+        del dhistory, folded_w
+
+        k_w, dz_w = (torch.empty_like(solves, dtype=writes.dtype) for _ in range(2))
+        pack.run(fold_or_score, chunks, square, inputs, (None, None, None), (k_w, dz_w))
+        dk = pack.per_token(spec.heads, spec.key_dim, dtype=k.dtype)
+        readers = (dz, cov_k, k_w, None), (k, cov_dz, dz_w, dk)
+        writer, pivots = (writes, dcov_w, None), spread + obs_var
+        _, ddecay = unfold(pack, spec, readers, writer, -pivots, log_decay, through, True)
+        args = tokens, log_decay, process_var, pull, diagonal, (dk, dnoise, ddecay)
+        pack.run(add_noise_gradients, chunks, square, *args)
+    else:
+        dk = pack.per_token(spec.heads, spec.key_dim, dtype=k.dtype)
+        ddecay = pack.gradient_of(log_decay)
+        numbers = table, process_var, spread, pull, trace
+        outputs = dk, dnoise, ddecay
+        pack.run(gain_gradients, chunks, tiles, tokens, *numbers, history, dhistory, outputs)
+    return total_of_group(dk, spec.group), ddecay, dnoise, dobs_var, dcov
 
 
 class _GainPass(torch.autograd.Function):

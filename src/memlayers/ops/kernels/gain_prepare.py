@@ -6,8 +6,6 @@ from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels.decay import (
     RUNNING,
-    Channels,
-    Source,
     add_mix,
     between,
     load_steps,
@@ -15,7 +13,7 @@ from memlayers.ops.kernels.decay import (
 )
 from memlayers.ops.kernels.tiles import (
     CHUNK,
-    Chunk,
+    channel_row,
     find_chunk,
     kernel,
     load_keys,
@@ -28,16 +26,6 @@ from memlayers.ops.kernels.tiles import (
 # Rows of the table: r²; the least that kᵀP̄k can be; and, with scalar decay, the process noise that
 # has gathered since the chunk began.
 OBS_VAR, LEAST_SPREAD, GATHERED = constexpr(1), constexpr(2), constexpr(3)
-# With decay by channel, each chunk also has two numbers a channel: its decay and its noise.
-ACROSS, FRESH = constexpr(0), constexpr(1)
-
-
-@triton.jit
-def channel_row(
-    channels: tensor, chunk: Chunk, ROW: constexpr, start: tensor, SPEC: constexpr
-) -> tensor:
-    first = channels + (chunk.entry * 2 + ROW) * SPEC.key_rows + start
-    return first + tl.arange(0, SPEC.key_tile)
 
 
 @triton.jit
@@ -53,14 +41,15 @@ def gain_prepare(
     process_var: tensor,
     obs_var: tensor,
     table_out: tensor,
-    channels_out: tensor,
+    across_out: tensor,
+    fresh_out: tensor,
     noise_out: tensor,
     cu_seqlens: tensor,
     sequences: tensor,
     length: tensor,
     SPEC: constexpr,
 ) -> None:
-    """With decay by channel, `noise_out` takes the gathered noise times the keys."""
+    """With decay by channel, also store the chunk's decay and noise, and each key times its noise."""
     chunk = find_chunk(tl.program_id(0), cu_seqlens, sequences, length, SPEC)
     if chunk.left <= 0:
         return
@@ -71,26 +60,21 @@ def gain_prepare(
         keys = load_keys(k, chunk, start, SPEC, SPEC.group)
         norms += tl.sum(keys.to(tl.float32) * keys.to(tl.float32), 1)
         if SPEC.diagonal:
-            steps = load_steps(Channels(log_decay, chunk, start), SPEC)
-            tl.store(
-                channel_row(channels_out, chunk, ACROSS, start, SPEC), tl.exp2(tl.sum(steps, 0))
-            )
+            twice = load_steps(log_decay, chunk, start, SPEC, 2)
             ones = operand(tl.full([CHUNK, CHUNK], 1.0, tl.float32), SPEC)
             gathered = tl.zeros([SPEC.key_tile, CHUNK], tl.float32)
-            gathered, _ = add_mix(
-                gathered,
-                ones,
-                Source(noise[None, :]),
-                Channels(log_decay, chunk, start, 2),
-                SPEC,
-                False,
-                True,
-            )
+            gathered = add_mix(gathered, ones, noise[None, :], twice, SPEC, False)
             tl.store(channel_tile(noise_out, chunk.entry, start, SPEC), gathered * tl.trans(keys))
-            fresh = tl.sum(tl.where(tl.arange(0, CHUNK)[None, :] == CHUNK - 1, gathered, 0.0), 1)
-            tl.store(channel_row(channels_out, chunk, FRESH, start, SPEC), fresh)
+            at, mask = channel_row(fresh_out, chunk, start, SPEC)
+            tl.store(
+                at,
+                tl.sum(tl.where(tl.arange(0, CHUNK)[None, :] == CHUNK - 1, gathered, 0.0), 1),
+                mask,
+            )
+            at, mask = channel_row(across_out, chunk, start, SPEC)
+            tl.store(at, tl.exp2(tl.sum(load_steps(log_decay, chunk, start, SPEC), 0)), mask)
     store_row(table_out, chunk, LEAST_SPREAD, noise * norms)
     if not SPEC.diagonal:
-        running, _ = running_decay(log_decay, chunk, SPEC)
+        running, _ = running_decay(load_numbers(log_decay, chunk, SPEC))
         store_row(table_out, chunk, RUNNING, running)
         store_row(table_out, chunk, GATHERED, tl.sum(between(2 * running) * noise[None, :], 1))

@@ -35,10 +35,9 @@ from memlayers.ops.kernels.tiles import (
 @triton.jit
 def differ(a: tensor, b: tensor, SPEC: constexpr, BACKWARD: constexpr) -> tensor:
     """Whether two matrices are further apart than one rounding of the products' operands."""
-    if SPEC.float32:
-        ROUNDING: constexpr = 1e-6 if BACKWARD else 2e-7
-    else:
-        ROUNDING: constexpr = 2e-3 if BACKWARD else 4e-6
+    ROUNDING: constexpr = (
+        (1e-6 if BACKWARD else 2e-7) if SPEC.float32 else (2e-3 if BACKWARD else 4e-6)
+    )
     gap, size = tl.zeros([], tl.float64), tl.zeros([], tl.float64)
     for start in range(0, SPEC.key_dim * SPEC.key_dim, 4096):
         at = start + tl.arange(0, 4096)
@@ -61,7 +60,7 @@ def prefetch_step(
     prefetch_entry(decays[1], chunk, TABLE_ROWS * CHUNK)
     if SPEC.diagonal:
         prefetch_tokens(decays[0], chunk, SPEC.key_dim, SPEC)
-        prefetch_entry(decays[2], chunk, 2 * SPEC.key_rows)
+        prefetch_entry(decays[2], chunk, SPEC.key_dim)
     if BACKWARD:
         prefetch_tokens(tensors[0], chunk, SPEC.key_dim, SPEC)
         prefetch_tokens(tensors[1], chunk, SPEC.key_dim, SPEC)

@@ -10,22 +10,17 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels.decay import (
-    Channels,
-    Source,
     add_mix,
     add_scores,
     between,
     load_running,
-    since_start,
-    until_end,
+    load_steps,
+    to_border,
 )
 from memlayers.ops.kernels.gain_prepare import (
-    ACROSS,
-    FRESH,
     GATHERED,
     LEAST_SPREAD,
     OBS_VAR,
-    channel_row,
     channel_tile,
 )
 from memlayers.ops.kernels.tiles import (
@@ -33,6 +28,7 @@ from memlayers.ops.kernels.tiles import (
     Chunk,
     diagonal_of,
     dot,
+    load_channel_row,
     load_channels,
     load_keys,
     load_matrix,
@@ -70,14 +66,13 @@ def publish(SPEC: constexpr) -> None:
 
 
 @triton.jit
-def to_border(
+def border_decay(
     decays: tl.tuple, chunk: Chunk, start: tensor, SPEC: constexpr, END: constexpr
 ) -> tensor:
     """Φ between each token and the chunk's start, or its END."""
     log_decay, table, _ = decays
     if SPEC.diagonal:
-        decay = Channels(log_decay, chunk, start)
-        return until_end(decay, SPEC) if END else since_start(decay, SPEC)
+        return to_border(load_steps(log_decay, chunk, start, SPEC), SPEC, END, False)
     else:
         running, total = load_running(table, chunk)
         return tl.exp2(total - running if END else running)[None, :]
@@ -99,35 +94,12 @@ def decayed(
     tile: tensor, decays: tl.tuple, chunk: Chunk, row: tensor, column: tensor, SPEC: constexpr
 ) -> tensor:
     """A tile of Φ P Φ over the whole chunk."""
-    _, table, channels = decays
+    _, table, across = decays
     if SPEC.diagonal:
-        tile *= tl.load(channel_row(channels, chunk, ACROSS, row, SPEC))[:, None]
-        return tile * tl.load(channel_row(channels, chunk, ACROSS, column, SPEC))[None, :]
+        tile *= load_channel_row(across, chunk, row, SPEC)[:, None]
+        return tile * load_channel_row(across, chunk, column, SPEC)[None, :]
     else:
         return tile * tl.exp2(2 * load_running(table, chunk)[1])
-
-
-@triton.jit
-def mix_tokens(
-    total: tensor,
-    weights: tensor,
-    x: tensor,
-    decays: tl.tuple,
-    chunk: Chunk,
-    start: tensor,
-    SPEC: constexpr,
-    BACKWARD: constexpr,
-    SPLIT: constexpr,
-) -> tensor:
-    """`add_mix` for either kind of decay."""
-    log_decay, table, _ = decays
-    if SPEC.diagonal:
-        return add_mix(
-            total, weights, Source(x), Channels(log_decay, chunk, start), SPEC, BACKWARD, SPLIT
-        )[0]
-    else:
-        weights *= between(load_running(table, chunk)[0])
-        return dot(x, weights if BACKWARD else tl.trans(weights), total, SPEC, SPLIT)
 
 
 @triton.jit
@@ -150,14 +122,11 @@ def matrix_times_tokens(
     for column in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
         tokens = load_channels(x, chunk, column, SPEC, 1 if BACKWARD else SPEC.group)
         tile = held if SPEC.key_tiles == 1 else load_matrix(working, 0, row, column, SPEC)
-        tokens = inner(tokens, to_border(decays, chunk, column, SPEC, BACKWARD), SPEC)
-        total = dot(tile, tokens, total, SPEC, S1 if BACKWARD else True)
+        tokens = inner(tokens, border_decay(decays, chunk, column, SPEC, BACKWARD), SPEC)
+        total = dot(tile, tokens, total, SPEC, SPLIT=not BACKWARD)
         if history_out is not None:
             store_matrix(history_out, chunk.entry, row, column, operand(tile, SPEC), SPEC)
-    return outer(total, to_border(decays, chunk, row, SPEC, BACKWARD), SPEC)
-
-
-S1, S2, S3, S4 = constexpr(False), constexpr(False), constexpr(False), constexpr(False)
+    return outer(total, border_decay(decays, chunk, row, SPEC, BACKWARD), SPEC)
 
 
 @triton.jit
@@ -172,8 +141,8 @@ def step_forward(
     chunk: Chunk,
     SPEC: constexpr,
 ) -> tensor:
-    log_decay, table, channels = decays
-    noise, writes_out, spread_out, solves_out = tensors
+    log_decay, table, _ = decays
+    noise, freshes, writes_out, spread_out, solves_out = tensors
     zero = tl.zeros([SPEC.key_tile, CHUNK], tl.float32)
 
     z = zero
@@ -183,8 +152,8 @@ def step_forward(
         z = matrix_times_tokens((held, working), history_out, k, decays, chunk, row, SPEC, False)
         if SPEC.diagonal:
             z += tl.load(channel_tile(noise, chunk.entry, row, SPEC))
-            decay = Channels(log_decay, chunk, row)
-            gram = add_scores(gram, Source(k, SPEC.group), Source(z), decay, SPEC, SPLIT=True)
+            steps = load_steps(log_decay, chunk, row, SPEC)
+            gram = add_scores((gram,), (tl.trans(keys),), z, steps, SPEC, False, True)[0]
         else:
             z += load_row(table, chunk, GATHERED)[None, :] * tl.trans(keys)
             gram = dot(keys, z, gram, SPEC, SPLIT=True)
@@ -201,18 +170,23 @@ def step_forward(
     root_precision = tl.rsqrt(spread + load_row(table, chunk, OBS_VAR))[None, :]
 
     for row in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
-        u = mix_tokens(
-            zero, solve, take(stash, row, z, SPEC), decays, chunk, row, SPEC, False, True
-        )
+        u = take(stash, row, z, SPEC)
+        if SPEC.diagonal:
+            steps = load_steps(log_decay, chunk, row, SPEC)
+            u = add_mix(zero, solve, u, steps, SPEC, False)
+        else:
+            u = dot(
+                u, tl.trans(solve * between(load_running(table, chunk)[0])), None, SPEC, SPLIT=True
+            )
         u *= root_precision
         store_channels(writes_out, chunk, row, u * root_precision, SPEC)
-        z = u * to_border(decays, chunk, row, SPEC, True)
+        z = u * border_decay(decays, chunk, row, SPEC, True)
         put(stash, row, z, SPEC)
     publish(SPEC)
 
     for row in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
         if SPEC.diagonal:
-            fresh = tl.load(channel_row(channels, chunk, FRESH, row, SPEC))[:, None]
+            fresh = load_channel_row(freshes, chunk, row, SPEC)[:, None]
         else:
             fresh = tl.load(table_row(table, chunk, GATHERED) + CHUNK - 1)
         learned = -take(stash, row, z, SPEC)
@@ -243,10 +217,11 @@ def step_backward(
 ) -> tensor:
     """Given w, Λ follows a linear recursion that needs neither P nor another factorisation.
 
-    Each token adds the symmetric part of dz kᵀ to it. `pull` is the weight of −w in dk.
+    Each token adds the symmetric part of dz kᵀ to it. Their traces nearly cancel, so they are kept from
+    before dz is rounded. `pull` is the weight of −w in dk.
     """
     log_decay, table, _ = decays
-    writes, dwrites, solves, spreads, dspreads, dz_out, dobs_var_out, pull_out = tensors
+    writes, dwrites, solves, spreads, dspreads, dz_out, dobs_var_out, pull_out, trace_out = tensors
     zero = tl.zeros([SPEC.key_tile, CHUNK], tl.float32)
     variance = load_row(table, chunk, OBS_VAR)
     pivots = load_numbers(spreads, chunk, SPEC) + variance
@@ -264,10 +239,10 @@ def step_backward(
         )
         du = tl.trans(dw) * (1.0 / pivots)[None, :] - 2 * du
         if SPEC.diagonal:
-            decay = Channels(log_decay, chunk, row)
-            scores = add_scores(scores, Source(du), Source(writes), decay, SPEC, S2)
+            steps = load_steps(log_decay, chunk, row, SPEC)
+            scores = add_scores((scores,), (du,), tl.trans(w), steps, SPEC, False)[0]
         else:
-            scores = dot(du, tl.trans(w), scores, SPEC, S2, TURN=True)
+            scores = dot(du, tl.trans(w), scores, SPEC, TURN=True)
         put(stash, row, du, SPEC)
     if not SPEC.diagonal:
         scores *= between(load_running(table, chunk)[0])
@@ -276,28 +251,39 @@ def step_backward(
     # The backward of the factorisation: dG = L⁻ᵀ N L⁻¹, where N's diagonal is the pivots' gradient.
     direct = dspread - 0.5 * along / pivots
     factors = with_diagonal(-scores, direct[:, None] - 0.5 * scores)
-    dgram = dot(factors, solve, dot(factors, solve, None, SPEC, S3), SPEC, S3, TURN=True)
-    dgram = dot(solve, dgram, None, SPEC, S3, TURN=True)
+    dgram = dot(factors, solve, dot(factors, solve, None, SPEC), SPEC, TURN=True)
+    dgram = dot(solve, dgram, None, SPEC, TURN=True)
     dpivots = 0.5 * diagonal_of(dgram)
     dgram = lower(with_diagonal(dgram, 0.5 * dgram))
     store_numbers(dobs_var_out, chunk, dpivots - dspread, SPEC)
     store_numbers(pull_out, chunk, variance * dpivots + along - 2 * dspread * pivots, SPEC)
 
+    trace = tl.zeros([CHUNK], tl.float32)
     for row in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
         keys = load_channels(k, chunk, row, SPEC, SPEC.group)
-        dz = mix_tokens(zero, solve, take(stash, row, du, SPEC), decays, chunk, row, SPEC, True, S4)
-        dz = mix_tokens(dz, dgram, keys, decays, chunk, row, SPEC, True, S4)
+        du = take(stash, row, du, SPEC)
+        # Rounded once, dG would cost the process noise's gradient its tolerance.
+        if SPEC.diagonal:
+            steps = load_steps(log_decay, chunk, row, SPEC)
+            dz = add_mix(zero, solve, du, steps, SPEC, False, BACKWARD=True, SPLIT=False)
+            dz = add_mix(dz, dgram, keys, steps, SPEC, False, BACKWARD=True)
+        else:
+            within = between(load_running(table, chunk)[0])
+            dz = dot(keys, dgram * within, dot(du, solve * within, None, SPEC), SPEC, SPLIT=True)
+        trace += tl.sum(dz * keys, 0)
         store_channels(dz_out, chunk, row, dz, SPEC)
-        du = 0.5 * outer(dz, to_border(decays, chunk, row, SPEC, False), SPEC)
+        du = 0.5 * outer(dz, border_decay(decays, chunk, row, SPEC, False), SPEC)
         put(stash, row, du, SPEC)
+    if not SPEC.diagonal:
+        store_numbers(trace_out, chunk, trace, SPEC)
     publish(SPEC)
 
     for row in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
         row_keys = load_channels(k, chunk, row, SPEC, SPEC.group)
-        row_keys = inner(row_keys, to_border(decays, chunk, row, SPEC, False), SPEC)
+        row_keys = inner(row_keys, border_decay(decays, chunk, row, SPEC, False), SPEC)
         for column in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
             keys = load_channels(k, chunk, column, SPEC, SPEC.group)
-            keys = inner(keys, to_border(decays, chunk, column, SPEC, False), SPEC)
+            keys = inner(keys, border_decay(decays, chunk, column, SPEC, False), SPEC)
             tile = held if SPEC.key_tiles == 1 else load_matrix(working, 0, row, column, SPEC)
             tile = decayed(tile, decays, chunk, row, column, SPEC)
             tile = dot(take(stash, row, du, SPEC), tl.trans(keys), tile, SPEC)

@@ -69,7 +69,7 @@ class Pack(NamedTuple):
         size = share if self.length > 2 * share else self.length + 1
         return -(-size // CHUNK) * CHUNK
 
-    def per_chunk(self, heads: int, *shape: int, dtype: torch.dtype) -> Tensor:
+    def per_chunk(self, heads: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.like.new_empty((self.pieces(CHUNK), heads, *shape), dtype=dtype)
 
     def per_sequence(self, *shape: int) -> Tensor:
@@ -89,6 +89,8 @@ class Pack(NamedTuple):
 
     def run(self, function: Any, programs: int, spec: Spec, *args: Any, **flags: bool) -> None:
         """Launch `programs` programs for each head. With none, the kernel is only compiled."""
+        if self.traced:
+            return
         with torch.cuda.device_of(self.like):
             function[(programs * spec.heads,)](
                 *args,
@@ -127,7 +129,7 @@ def total_of_group(gradient: Tensor, group: int) -> Tensor:
 def opaque(function: Callable[..., Tensors]) -> Callable[..., tuple[Any, ...]]:
     """Make a launcher one node of a compiled graph. Eager calls skip the dispatcher's overhead.
 
-    The launcher is its own fake implementation: it allocates, and stops there if `Pack.traced`.
+    The launcher is its own fake implementation: it allocates, but a `Pack.traced` launches nothing.
     An operator cannot return None, so an empty Boolean tensor stands for it.
     """
 

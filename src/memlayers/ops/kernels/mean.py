@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from memlayers.ops.backend import Reads
 from memlayers.ops.kernels import tiling
+from memlayers.ops.kernels.by_channel import state_gradients, unfold
 from memlayers.ops.kernels.launch import (
     Pack,
     Tensors,
@@ -38,29 +39,27 @@ def _scan(
     pack: Pack, spec: Spec, prepared: Tensors, inputs: Tensors, outputs: Tensors, backward: bool
 ) -> None:
     """Run `mean_scan`. Sequences too few to fill the GPU are cut into pieces that run at once."""
+    if pack.traced:
+        return
     gpu = tiling.gpu_of(pack.like.device)
     spec = tiling.for_mean_scan(spec, gpu, sum(x is not None for x in prepared[:3]))
-    size = pack.piece_size(
-        spec.heads * spec.value_tiles, gpu.multiprocessors * 8 // spec.warps, SHORTEST_PIECE
-    )
+    size = pack.piece_size(spec.heads * spec.value_tiles, gpu.programs(spec), SHORTEST_PIECE)
     cut = size < pack.length
-    shape = (pack.tokens // size + 1 if cut else 0, spec.heads, spec.summary_rows, spec.key_dim)
+    shape = cut * (pack.tokens // size + 1), spec.heads, spec.summary_rows, spec.key_dim
     borders = pack.like.new_empty(shape, dtype=torch.float32)
+
+    def scan(programs: int, outputs: Tensors) -> None:
+        args = prepared, *inputs, borders, *outputs, size
+        pack.run(mean_scan, programs, spec, *args, BACKWARD=backward)
+
     # Compile for pieces on the first call, so that no later length has to.
-    variant = (spec, backward, *(x is None for x in (pack.cu_seqlens, *prepared, *inputs)))
+    variant = spec, backward, *(x is None or x.dtype for x in (pack.cu_seqlens, *prepared, *inputs))
     if cut or variant not in _compiled_for_pieces:
         _compiled_for_pieces.add(variant)
-        programs = cut * pack.pieces(size) * spec.summary_rows // spec.value_tile
-        nothing = (None,) * len(outputs)
-        pack.run(
-            mean_scan, programs, spec, prepared, *inputs, borders, *nothing, size, BACKWARD=backward
-        )
+        scan(cut * pack.pieces(size) * spec.summary_rows // spec.value_tile, (None,) * len(outputs))
         programs = cut * pack.sequences * spec.value_tiles
         pack.run(join_pieces, programs, spec, borders, size, BACKWARD=backward)
-    programs = pack.pieces(size) * spec.value_tiles
-    pack.run(
-        mean_scan, programs, spec, prepared, *inputs, borders, *outputs, size, BACKWARD=backward
-    )
+    scan(pack.pieces(size) * spec.value_tiles, outputs)
 
 
 @opaque
@@ -81,38 +80,26 @@ def mean_forward(
 ) -> Tensors:
     pack, spec = Pack.of(v, cu_seqlens), _spec(k, v, log_decay, erase)
     heads, key_dim, value_dim, dtype = spec.heads, spec.key_dim, spec.value_dim, spec.operand_dtype
-    y = pack.per_token(heads, value_dim, dtype=v.dtype)
-    final = pack.per_sequence(heads, key_dim, value_dim) if return_state else None
-    history = pack.per_chunk(heads, value_dim, key_dim, dtype=dtype) if training else None
     scores = pack.per_chunk(heads, CHUNK, CHUNK, dtype=dtype)
-    scales = pack.per_chunk(
-        heads, key_dim if spec.diagonal else TABLE_ROWS * CHUNK, dtype=torch.float32
-    )
+    scales = pack.per_chunk(heads, key_dim if spec.diagonal else TABLE_ROWS * CHUNK)
     errors = new_solves = None
-    if erase and (training or return_errors):
-        errors = pack.per_token(heads, value_dim, dtype=dtype, cleared=return_errors)
     if erase and solves is None:
         solves = new_solves = torch.empty_like(scores, dtype=spec.solve_dtype)
     folded = tuple(
         pack.per_token(heads, key_dim, dtype=dtype, cleared=False) if needed else None
         for needed in (spec.diagonal, spec.diagonal and erase, spec.diagonal)
     )
-    if not pack.traced:
-        tiles = tiling.for_mean_prepare(spec, tiling.gpu_of(v.device))
-        inputs = q, k, writes, strength, log_decay
-        pack.run(
-            mean_prepare,
-            pack.pieces(CHUNK),
-            tiles,
-            inputs,
-            scores,
-            solves,
-            scales,
-            folded,
-            SOLVING=new_solves is not None,
-        )
-        prepared = (*(folded if spec.diagonal else inputs[:3]), scores, solves, scales)
-        _scan(pack, spec, prepared, (v, None, mean), (y, errors, history, final), backward=False)
+    tiles = tiling.for_mean_prepare(spec, tiling.gpu_of(v.device))
+    args = (q, k, writes, strength, log_decay), scores, solves, scales, folded
+    pack.run(mean_prepare, pack.pieces(CHUNK), tiles, *args, SOLVING=new_solves is not None)
+
+    y = pack.per_token(heads, value_dim, dtype=v.dtype)
+    final = pack.per_sequence(heads, key_dim, value_dim) if return_state else None
+    history = pack.per_chunk(heads, value_dim, key_dim, dtype=dtype) if training else None
+    if erase and (training or return_errors):
+        errors = pack.per_token(heads, value_dim, dtype=dtype, cleared=return_errors)
+    prepared = *(folded if spec.diagonal else (q, k, writes)), scores, solves, scales
+    _scan(pack, spec, prepared, (v, None, mean), (y, errors, history, final), backward=False)
     return y, errors, final, history, scores, new_solves, scales, *folded
 
 
@@ -134,23 +121,33 @@ def mean_backward(
     needs_dmean: bool,
 ) -> Tensors:
     pack, spec = Pack.of(dy, cu_seqlens), _spec(k, dy, log_decay, erase)
-    heads, key_dim = spec.heads, spec.key_dim
-    dv = pack.per_token(heads, spec.value_dim, dtype=dy.dtype)
-    dmean = pack.per_sequence(heads, key_dim, spec.value_dim) if needs_dmean else None
-    dhistory = torch.empty_like(history)
-    if not pack.traced:
-        outputs: Tensors = dv, None, dhistory, dmean
-        _scan(pack, spec, tuple(prepared), (dy, derrors, dfinal), outputs, backward=True)
+    gpu, chunks, scales = tiling.gpu_of(dy.device), pack.pieces(CHUNK), prepared[-1]
+    dv = pack.gradient_of(dy)
+    dmean = pack.per_sequence(spec.heads, spec.key_dim, spec.value_dim) if needs_dmean else None
+    states = history, torch.empty_like(history)
+    _scan(pack, spec, tuple(prepared), (dy, derrors, dfinal), (dv, None, states[1], dmean), True)
 
-    dq = pack.per_token(heads, key_dim, dtype=q.dtype)
-    dk = pack.per_token(heads, key_dim, dtype=k.dtype)
-    dwrites, dstrength, ddecay = map(pack.gradient_of, (writes, strength, log_decay))
-    if not pack.traced:
-        tiles = tiling.for_mean_gradients(spec, tiling.gpu_of(dy.device))
-        inputs = q, k, writes, strength, log_decay
-        outputs = dq, dk, dk if dwrites is None else dwrites, dstrength, ddecay
-        saved = prepared[-1], (errors, dy, dv), (history, dhistory)
-        pack.run(mean_gradients, pack.pieces(CHUNK), tiles, inputs, *saved, outputs)
+    dq, dk = (pack.per_token(spec.heads, spec.key_dim, dtype=k.dtype) for _ in range(2))
+    dwrites = pack.gradient_of(writes)
+    dw, values = dk if dwrites is None else dwrites, (dy, dv, errors)
+    if spec.diagonal:
+        # The results' own buffers hold the gradients of the folded tensors, where there are enough.
+        dfolded = dq, dk if erase else None, torch.empty_like(dk) if erase and dw is dk else dw
+        dscores = pack.per_chunk(spec.heads, CHUNK, CHUNK, dtype=history.dtype)
+        dpairs = dscores, torch.empty_like(dscores) if erase else None
+        through = pack.per_chunk(spec.heads, spec.key_dim)
+        tiles = tiling.for_products(spec, gpu)
+        results = dfolded, through, dpairs
+        pack.run(state_gradients, chunks, tiles, values, states, scales, *results, SYMMETRIC=False)
+        del states
+        readers = (q, dfolded[0], dpairs[0], dq), (k, dfolded[1], dpairs[1], dk)
+        writer = writes, dfolded[2], dw
+        dstrength, ddecay = unfold(pack, spec, readers, writer, strength, log_decay, through, False)
+    else:
+        dstrength, ddecay = pack.gradient_of(strength), pack.gradient_of(log_decay)
+        args = (q, k, writes, strength, log_decay), scales, values, states
+        outputs = dq, dk, dw, dstrength, ddecay
+        pack.run(mean_gradients, chunks, tiling.for_products(spec, gpu), *args, outputs)
     dq, dk = total_of_group(dq, spec.group), total_of_group(dk, spec.group)
     return dq, dk, dv, dwrites, dstrength, ddecay, dmean
 

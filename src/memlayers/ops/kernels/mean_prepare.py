@@ -4,16 +4,11 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from memlayers.ops.kernels.by_channel import fold_and_score
 from memlayers.ops.kernels.decay import (
     RUNNING,
-    Channels,
-    Source,
-    add_scores,
     between,
-    load_steps,
     running_decay,
-    since_start,
-    until_end,
 )
 from memlayers.ops.kernels.tiles import (
     CHUNK,
@@ -21,13 +16,11 @@ from memlayers.ops.kernels.tiles import (
     dot,
     find_chunk,
     kernel,
-    load_channels,
     load_keys,
     load_numbers,
     lower,
     prefetch_tokens,
     square_of,
-    store_channels,
     store_row,
 )
 from memlayers.ops.kernels.triangular import fit_rows, invert_unit_lower, solve_dot
@@ -43,10 +36,7 @@ def scalar_pairs(
 ) -> tuple[tensor, tensor]:
     q, k, writes, strength, log_decay = inputs
     weight = load_numbers(strength, chunk, SPEC, 1.0)
-    running, total = running_decay(log_decay, chunk, SPEC)
-    store_row(table, chunk, RUNNING, running)
-    store_row(table, chunk, READ, tl.exp2(running))
-    store_row(table, chunk, WRITE, tl.exp2(total - running) * weight)
+    steps = load_numbers(log_decay, chunk, SPEC)
     scores = tl.zeros([CHUNK, CHUNK], tl.float32)
     overlap = tl.zeros([CHUNK, CHUNK], tl.float32)
     for start in range(0, SPEC.key_dim, SPEC.key_tile):
@@ -54,43 +44,12 @@ def scalar_pairs(
         w = keys if writes is None else load_keys(writes, chunk, start, SPEC)
         scores = dot(load_keys(q, chunk, start, SPEC, SPEC.group), tl.trans(w), scores, SPEC)
         overlap = dot(keys, tl.trans(w), overlap, SPEC)
+    running, total = running_decay(steps)
+    store_row(table, chunk, RUNNING, running)
+    store_row(table, chunk, READ, tl.exp2(running))
+    store_row(table, chunk, WRITE, tl.exp2(total - running) * weight)
     pair_weight = between(running) * weight[None, :]
     return scores * pair_weight, overlap * pair_weight
-
-
-@triton.jit
-def pairs_by_channel(
-    inputs: tl.tuple,
-    across_out: tensor,
-    folded: tl.tuple,
-    chunk: Chunk,
-    SPEC: constexpr,
-    SOLVING: constexpr,
-) -> tuple[tensor, tensor]:
-    q, k, writes, strength, log_decay = inputs
-    q_out, k_out, writes_out = folded
-    weight = load_numbers(strength, chunk, SPEC, 1.0)[None, :]
-    scores = tl.zeros([CHUNK, CHUNK], tl.float32)
-    overlap = tl.zeros([CHUNK, CHUNK], tl.float32)
-    for start in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
-        decay = Channels(log_decay, chunk, start)
-        queries, keys = (
-            load_channels(q, chunk, start, SPEC, SPEC.group),
-            load_channels(k, chunk, start, SPEC, SPEC.group),
-        )
-        w = keys if writes is None else load_channels(writes, chunk, start, SPEC)
-        channels = start + tl.arange(0, SPEC.key_tile)
-        at = across_out + chunk.entry * SPEC.key_dim + channels
-        tl.store(at, tl.exp2(tl.sum(load_steps(decay, SPEC), 0)), channels < SPEC.key_dim)
-        since = since_start(decay, SPEC)
-        store_channels(q_out, chunk, start, queries * since, SPEC)
-        if SPEC.erase:
-            store_channels(k_out, chunk, start, keys * since, SPEC)
-        store_channels(writes_out, chunk, start, w * until_end(decay, SPEC) * weight, SPEC)
-        scores = add_scores(scores, Source(queries), Source(w), decay, SPEC)
-        if SOLVING:
-            overlap = add_scores(overlap, Source(keys), Source(w), decay, SPEC)
-    return scores * weight, overlap * weight
 
 
 @kernel
@@ -114,13 +73,14 @@ def mean_prepare(
     chunk = find_chunk(tl.program_id(0), cu_seqlens, sequences, length, SPEC)
     if chunk.left <= 0:
         return
-    if SPEC.ahead > 0:
+    if SPEC.diagonal:
         prefetch_tokens(inputs[0], chunk, SPEC.key_dim, SPEC, SPEC.group)
         prefetch_tokens(inputs[1], chunk, SPEC.key_dim, SPEC, SPEC.group)
         prefetch_tokens(inputs[2], chunk, SPEC.key_dim, SPEC)
-    if SPEC.diagonal:
         prefetch_tokens(inputs[4], chunk, SPEC.key_dim, SPEC)
-        scores, overlap = pairs_by_channel(inputs, scales_out, folded, chunk, SPEC, SOLVING)
+        scores, overlap = fold_and_score(inputs, scales_out, folded, chunk, SPEC, 1 + SOLVING)
+        weight = load_numbers(inputs[3], chunk, SPEC, 1.0)[None, :]
+        scores, overlap = scores * weight, overlap * weight
     else:
         scores, overlap = scalar_pairs(inputs, scales_out, chunk, SPEC)
     if SPEC.erase:

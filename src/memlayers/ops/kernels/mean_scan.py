@@ -19,6 +19,7 @@ from memlayers.ops.kernels.tiles import (
     dot,
     find_piece,
     kernel,
+    load_channel_row,
     load_keys,
     load_row,
     load_values,
@@ -27,6 +28,7 @@ from memlayers.ops.kernels.tiles import (
     prefetch_entry,
     prefetch_tokens,
     square_of,
+    state_tile,
     store_values,
     table_row,
     transposed,
@@ -35,18 +37,10 @@ from memlayers.ops.kernels.triangular import times_solve
 
 
 @triton.jit
-def state_tile(
-    x: tensor, entry: tensor, row: tensor, column: tensor, HEIGHT: constexpr, SPEC: constexpr
-) -> tuple[tensor, tensor]:
-    """A tile of a transposed state."""
-    return matrix_tile(x, entry, row, column, HEIGHT, SPEC.key_dim, SPEC.value_tile, SPEC.key_tile)
-
-
-@triton.jit
 def public_tile(
     x: tensor, entry: tensor, row: tensor, column: tensor, SPEC: constexpr
 ) -> tuple[tensor, tensor]:
-    """The same tile of a state as users hold it, [keys, values]."""
+    """`state_tile`, of a state as users hold it, [keys, values]."""
     return matrix_tile(
         x, entry, column, row, SPEC.key_dim, SPEC.value_dim, SPEC.key_tile, SPEC.value_tile
     )
@@ -64,9 +58,7 @@ def scaled(x: tensor, scales: tensor, chunk: Chunk, ROW: constexpr, SPEC: conste
 @triton.jit
 def decayed(tile: tensor, scales: tensor, chunk: Chunk, start: tensor, SPEC: constexpr) -> tensor:
     if SPEC.diagonal:
-        channels = start + tl.arange(0, SPEC.key_tile)
-        at = scales + chunk.entry * SPEC.key_dim + channels
-        return tile * tl.load(at, channels < SPEC.key_dim, other=0.0)[None, :]
+        return tile * load_channel_row(scales, chunk, start, SPEC)[None, :]
     else:
         return tile * tl.load(table_row(scales, chunk, READ) + CHUNK - 1)
 
@@ -231,10 +223,8 @@ def mean_scan(
     chunks = tl.cdiv(tl.minimum(piece.left, piece_size), CHUNK)
     for step in range(chunks):
         chunk = chunk_of(piece, chunks - 1 - step if BACKWARD else step, SPEC)
-        if SPEC.ahead > 0:
-            ahead = chunk_ahead(
-                piece, chunks - 1 - step - SPEC.ahead if BACKWARD else step + SPEC.ahead, SPEC
-            )
+        if SPEC.prefetch:
+            ahead = chunk_ahead(piece, chunks - 2 - step if BACKWARD else step + 1, SPEC)
             prefetch_step(prepared, source, ahead, SPEC)
         given = chunk
         if SUMMARY:

@@ -150,7 +150,7 @@ def _plan(
     """The kernels' constants, the size of a piece, the programs a head, and room for the totals."""
     heads = angle.shape[2]
     spec = Spec(heads, heads // k.shape[2], k.shape[3], 0, False, False)
-    spec = tiling.for_rotation(spec)
+    spec = tiling.square(spec)
     size = tiling.CHUNK * max(4, -(-pack.length // (tiling.CHUNK * MOST_PIECES)))
     shape = pack.pieces(size), heads, spec.key_tiles * spec.key_tile // 2
     return spec, size, shape[0] * spec.key_tiles, k.new_empty(shape, dtype=dtype)

@@ -186,10 +186,18 @@ def load_numbers(x: tensor, chunk: Chunk, SPEC: constexpr, PADDING: constexpr = 
 
 
 @triton.jit
-def store_numbers(x: tensor, chunk: Chunk, numbers: tensor, SPEC: constexpr) -> None:
+def store_numbers(
+    x: tensor,
+    chunk: Chunk,
+    numbers: tensor,
+    SPEC: constexpr,
+    part: tensor = 0,
+    PARTS: constexpr = 1,
+) -> None:
+    """Store one number a token; or one of the PARTS that the host will add up."""
     rows = tl.arange(0, CHUNK)
-    at = x + (chunk.token * SPEC.heads + chunk.head) + rows * SPEC.heads
-    tl.store(at, numbers, rows < chunk.left)
+    first = x + (chunk.token * SPEC.heads + chunk.head) * PARTS + part
+    tl.store(first + rows * (SPEC.heads * PARTS), numbers, rows < chunk.left)
 
 
 @triton.jit
@@ -213,7 +221,7 @@ def store_row(table: tensor, chunk: Chunk, ROW: constexpr, numbers: tensor) -> N
 
 
 @triton.jit
-def prefetch(x: tensor, start: tensor, rows: tensor, STRIDE: constexpr, WIDTH: constexpr) -> None:
+def prefetch(x: tensor, start: tensor, rows: tensor, stride: tensor, WIDTH: constexpr) -> None:
     """Ask the cache for up to CHUNK rows that will be loaded later. This takes no registers."""
     if x is not None and not INTERPRETED:
         LINE: constexpr = 1024 // x.dtype.element_ty.primitive_bitwidth
@@ -223,7 +231,7 @@ def prefetch(x: tensor, start: tensor, rows: tensor, STRIDE: constexpr, WIDTH: c
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
             "=r,l,r",
-            [x + start + (row * STRIDE + column), rows - row],
+            [x + start + (row * stride + column), rows - row],
             tl.int32,
             is_pure=False,
             pack=1,
@@ -232,11 +240,11 @@ def prefetch(x: tensor, start: tensor, rows: tensor, STRIDE: constexpr, WIDTH: c
 
 @triton.jit
 def prefetch_tokens(
-    x: tensor, chunk: Chunk, WIDTH: constexpr, SPEC: constexpr, SHARED_BY: constexpr = 1
+    x: tensor, chunk: Chunk, WIDTH: constexpr, SPEC: constexpr, shared_by: tensor = 1
 ) -> None:
-    STORED: constexpr = SPEC.heads // SHARED_BY
-    start = (chunk.token * STORED + chunk.head // SHARED_BY) * WIDTH
-    prefetch(x, start, chunk.left, STORED * WIDTH, WIDTH)
+    stored = SPEC.heads // shared_by
+    start = (chunk.token * stored + chunk.head // shared_by) * WIDTH
+    prefetch(x, start, chunk.left, stored * WIDTH, WIDTH)
 
 
 @triton.jit
@@ -272,6 +280,35 @@ def matrix_tile(
     else:
         mask = (rows < HEIGHT) & (columns < WIDTH)
     return x + entry * (HEIGHT * WIDTH) + (rows * WIDTH + columns), mask
+
+
+@triton.jit
+def channel_row(x: tensor, chunk: Chunk, start: tensor, SPEC: constexpr) -> tuple[tensor, tensor]:
+    """Addresses and mask of a tile of a buffer that holds one number a channel for each chunk."""
+    channels = start + tl.arange(0, SPEC.key_tile)
+    return x + chunk.entry * SPEC.key_dim + channels, channels < SPEC.key_dim
+
+
+@triton.jit
+def load_channel_row(x: tensor, chunk: Chunk, start: tensor, SPEC: constexpr) -> tensor:
+    at, mask = channel_row(x, chunk, start, SPEC)
+    return tl.load(at, mask, other=0.0)
+
+
+@triton.jit
+def state_tile(
+    x: tensor, entry: tensor, row: tensor, column: tensor, HEIGHT: constexpr, SPEC: constexpr
+) -> tuple[tensor, tensor]:
+    """A tile of a state as the kernels hold it, [values, keys]."""
+    return matrix_tile(x, entry, row, column, HEIGHT, SPEC.key_dim, SPEC.value_tile, SPEC.key_tile)
+
+
+@triton.jit
+def load_state(
+    history: tensor, chunk: Chunk, row: tensor, start: tensor, SPEC: constexpr
+) -> tensor:
+    at, mask = state_tile(history, chunk.entry, row, start, SPEC.value_dim, SPEC)
+    return tl.load(at, mask, other=0.0)
 
 
 @triton.jit
@@ -318,8 +355,10 @@ def operand(x: tensor, SPEC: constexpr) -> tensor:
 @triton.jit
 def two_parts(x: tensor) -> tuple[tensor, tensor]:
     """Two bfloat16 tiles whose sum holds 16 bits of x."""
-    high = x.to(tl.bfloat16)
-    return high, (x.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
+    # Rounded by hand: a conversion whose result is read back takes a unit that is 8 times slower.
+    x = x.to(tl.float32)
+    high = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+    return high.to(tl.bfloat16), (x - high).to(tl.bfloat16)
 
 
 @triton.jit
@@ -340,12 +379,15 @@ def dot(
         a = tl.trans(a) if TURN else a
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=FLOAT32_PRODUCT)
     else:
-        a_high, a_low = two_parts(a)
-        b_high, b_low = two_parts(b)
-        if TURN:
-            a_high, a_low = tl.trans(a_high), tl.trans(a_low)
-        if SPLIT and a.dtype != tl.bfloat16:
-            total = tl.dot(a_low, b_high, total)
-        if SPLIT and b.dtype != tl.bfloat16:
-            total = tl.dot(a_high, b_low, total)
-        return tl.dot(a_high, b_high, total)
+        SPLIT_A: constexpr = SPLIT and a.dtype != tl.bfloat16
+        SPLIT_B: constexpr = SPLIT and b.dtype != tl.bfloat16
+        if SPLIT_B:
+            b, b_low = two_parts(b)
+        b = b.to(tl.bfloat16)
+        if SPLIT_A:
+            a, a_low = two_parts(a)
+            total = tl.dot(tl.trans(a_low) if TURN else a_low, b, total)
+        a = tl.trans(a.to(tl.bfloat16)) if TURN else a.to(tl.bfloat16)
+        if SPLIT_B:
+            total = tl.dot(a, b_low, total)
+        return tl.dot(a, b, total)

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import triton
@@ -20,6 +19,10 @@ class Gpu:
     def roomy(self) -> bool:
         """Whether it has Hopper's 227 KB of shared memory. Other tilings fit in 99 KB."""
         return self.shared_memory >= 227 * 1024
+
+    def programs(self, spec: "Spec") -> int:
+        """How many programs of a scan run at once: registers allow eight warps a multiprocessor."""
+        return self.multiprocessors * 8 // spec.warps
 
 
 @functools.cache
@@ -45,7 +48,7 @@ class Spec:
     value_tile: int = 64
     warps: int = 4
     stages: int = 1
-    ahead: int = 0  # how far ahead to prefetch
+    prefetch: bool = False  # the next chunk, where shared memory has no room for a second stage
     registers: int | None = None  # a limit for each thread, to fit more programs at once
 
     @property
@@ -80,46 +83,35 @@ class Spec:
 
 
 def _tile(dim: int, largest: int) -> int:
-    return max(16, min(largest, triton.next_power_of_2(dim)))
-
-
-def _square(spec: Spec, **more: Any) -> Spec:
-    """Tiles of at most 64 × 64, which one group of four warps multiplies."""
-    return replace(
-        spec, key_tile=_tile(spec.key_dim, 64), value_tile=_tile(spec.value_dim, 64), **more
-    )
+    """Never below 64: before CUDA 13.1, ptxas miscompiles Hopper's products of narrower tiles."""
+    return max(64, min(largest, triton.next_power_of_2(dim)))
 
 
 @functools.cache
-def for_rotation(spec: Spec) -> Spec:
-    return _square(spec)
-
-
-@functools.cache
-def for_gain_prepare(spec: Spec) -> Spec:
-    return _square(spec)
+def square(spec: Spec) -> Spec:
+    """Tiles of 64 × 64, which one group of four warps multiplies."""
+    return replace(spec, key_tile=64, value_tile=64)
 
 
 @functools.cache
 def for_mean_prepare(spec: Spec, gpu: Gpu) -> Spec:
-    return _square(spec, ahead=1)
+    if spec.diagonal or spec.float32 or not gpu.roomy:
+        return square(spec)
+    return replace(spec, key_tile=_tile(spec.key_dim, 128), registers=168)
 
 
 @functools.cache
-def for_mean_gradients(spec: Spec, gpu: Gpu) -> Spec:
-    return _square(spec, ahead=1, stages=1 if spec.float32 or spec.diagonal else 2)
-
-
-@functools.cache
-def for_gain_gradients(spec: Spec, gpu: Gpu) -> Spec:
-    return _square(spec, ahead=1, stages=1 if spec.float32 or spec.diagonal else 2)
+def for_products(spec: Spec, gpu: Gpu) -> Spec:
+    """For the kernels that multiply each chunk's tokens by its recorded states."""
+    stages = 1 if spec.float32 or not gpu.roomy else 3 if spec.value_dim > 128 else 2
+    return replace(square(spec), stages=stages)
 
 
 @functools.cache
 def for_mean_scan(spec: Spec, gpu: Gpu, streams: int) -> Spec:
     """`streams` counts the tensors in key space that each chunk loads."""
     if spec.float32 or not gpu.roomy:
-        return _square(spec, ahead=1)
+        return replace(square(spec), prefetch=True)
     # With three streams only one program fits a multiprocessor, so it had better be a wide one.
     wide = streams == 3 and 64 < spec.key_dim <= 128 and spec.value_dim > 64
     crowded = streams == 3 and spec.key_dim > 192
@@ -129,12 +121,12 @@ def for_mean_scan(spec: Spec, gpu: Gpu, streams: int) -> Spec:
         value_tile=_tile(spec.value_dim, 128 if wide else 64),
         warps=8 if wide else 4,
         stages=1 if crowded else 2,
-        ahead=int(crowded),
+        prefetch=crowded,
     )
 
 
 @functools.cache
-def for_gain_scan(spec: Spec, gpu: Gpu, backward: bool) -> Spec:
+def for_gain_scan(spec: Spec, gpu: Gpu) -> Spec:
     lean = spec.float32 or not gpu.roomy
     tile = _tile(spec.key_dim, 64 if lean or 128 < spec.key_dim <= 192 else 128)
     return replace(spec, key_tile=tile, warps=8 if tile == 128 else 4)

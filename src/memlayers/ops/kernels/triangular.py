@@ -97,13 +97,13 @@ def eliminate(
         floored = tl.maximum(block[0], floor, tl.PropagateNan.ALL)
         spread = tl.where(lane == j, floored, spread)
         precision = tl.gather(
-            1.0 / (floored + obs_var), tl.full([CHUNK // PANEL, PANEL], j, tl.int32), 1
+            1.0 / (floored + obs_var), tl.full([rows.shape[0], PANEL], j, tl.int32), 1
         )
         block_weight, weight = block[0] * precision, rest[0] * precision
         done, weights = done + (rest[0],), weights + (weight,)
         new_block, new_rest = (), ()
         for i in tl.static_range(1, PANEL - j):
-            overlap = tl.gather(block[0], tl.full([CHUNK // PANEL, PANEL], j + i, tl.int32), 1)
+            overlap = tl.gather(block[0], tl.full([rows.shape[0], PANEL], j + i, tl.int32), 1)
             new_block = new_block + (block[i] - overlap * block_weight,)
             new_rest = new_rest + (rest[i] - overlap * weight,)
         block, rest = new_block, new_rest
@@ -111,12 +111,26 @@ def eliminate(
 
 
 @triton.jit
-def split_side_by_side(x: tensor, SWAP: constexpr) -> tensor:
-    """Two bfloat16 parts of x, twice over, so that one product multiplies all four pairs."""
-    high, low = two_parts(x)
-    parts = tl.join(tl.join(high, low), tl.join(high, low))
-    parts = tl.permute(parts, 0, 3, 2, 1) if SWAP else tl.permute(parts, 0, 2, 3, 1)
-    return tl.reshape(parts, [x.shape[0], 4 * x.shape[1]])
+def side_by_side(x: tensor, SPEC: constexpr, LEFT: constexpr) -> tensor:
+    """Lay the copies of a panel side by side, as an operand of one product that splits both.
+
+    The four copies take the four pairs of high and low parts. In float32, the first takes it all.
+    """
+    COPIES: constexpr = x.shape[0] * PANEL // CHUNK
+    x = tl.permute(tl.reshape(x, [COPIES, CHUNK, PANEL]), 1, 0, 2)
+    copy = tl.arange(0, COPIES)[None, :, None]
+    if SPEC.float32:
+        high, low = x, tl.zeros_like(x)
+    else:
+        high, low = two_parts(x)
+    if COPIES == 4:
+        x = tl.where((copy % 2 if LEFT else copy // 2) == 0, high, low)
+    elif LEFT:
+        x = tl.where(copy == 0, high, low)
+        x = tl.permute(tl.join(x, x), 0, 3, 1, 2)
+    else:
+        x = tl.permute(tl.join(high, low), 0, 3, 1, 2)
+    return tl.reshape(x, [CHUNK, CHUNK])
 
 
 @triton.jit
@@ -133,33 +147,32 @@ def factor_gram(
     """
     PANELS: constexpr = CHUNK // PANEL
     token = tl.arange(0, CHUNK)
-    group = tl.arange(0, PANELS)[:, None, None]
+    # Each half of a warp takes a group of rows, so the groups come in several copies.
+    GROUPS: constexpr = 2 * SPEC.warps
+    group = tl.arange(0, GROUPS)[:, None, None] % PANELS
     lane = tl.arange(0, PANEL)[None, :, None]
     column = tl.arange(0, PANEL)[None, None, :]
-    spread = tl.zeros([PANELS, PANEL], tl.float32)
+    spread = tl.zeros([GROUPS, PANEL], tl.float32)
     for index in tl.range(PANELS, disable_licm=True):
-        pivots = tl.broadcast_to(tl.arange(0, PANEL)[None, :] + index * PANEL, [PANELS, PANEL])
+        pivots = tl.broadcast_to(tl.arange(0, PANEL)[None, :] + index * PANEL, [GROUPS, PANEL])
         obs_var, floor = tl.load(obs_vars + pivots), tl.load(floors + pivots)
 
         # Choose between the panels that one thread holds, and fetch the rest by address.
         even, odd = tl.split(tl.permute(tl.reshape(gram, [CHUNK, 2, 2, PANEL]), 1, 3, 0, 2))
         two_panels = tl.where(index % 2 == 0, even, odd)
         at = (column + index // 2 * PANEL) * CHUNK + lane
-        both = pick(two_panels, tl.join(at + index * PANEL + 0 * group, at + group * PANEL))
-        pivot_rows, rows = tl.split(both)
+        pivot_rows = pick(two_panels, at + index * PANEL + 0 * group)
+        rows = pick(two_panels, at + group * PANEL)
         # The pivots' own rows become rows of the inverse, which start as the identity.
         unit = (group * PANEL + lane == column + index * PANEL).to(tl.float32)
         rows, weights, found = eliminate(
             pivot_rows, tl.where(group == index, unit, rows), obs_var, floor
         )
-        spread = tl.where(tl.arange(0, PANELS)[:, None] == index, found, spread)
+        spread = tl.where(tl.arange(0, GROUPS)[:, None] == index, found, spread)
 
         # One product puts the panel back, and takes it out of the later columns.
-        rows = tl.reshape(rows, [CHUNK, PANEL])
-        weights = tl.reshape(tl.where(group > index, -weights, unit), [CHUNK, PANEL])
+        weights = side_by_side(tl.where(group > index, -weights, unit), SPEC, False)
         within = token // PANEL == index
         gram = tl.where(within[:, None] | within[None, :], 0.0, gram)
-        if not SPEC.float32:
-            rows, weights = split_side_by_side(rows, False), split_side_by_side(weights, True)
-        gram = dot(rows, tl.trans(weights), gram, SPEC)
-    return tl.where(token[:, None] <= token[None, :], gram, 0.0), tl.reshape(spread, [CHUNK])
+        gram = dot(side_by_side(rows, SPEC, True), tl.trans(weights), gram, SPEC)
+    return tl.where(token[:, None] <= token[None, :], gram, 0.0), pick(spread, token)

@@ -1,0 +1,259 @@
+"""Kernels for decay by channel, which both passes use. All chunks run at once.
+
+Folding the decay into q, k and w leaves the paths through the state as plain products. The paths
+from token to token are apart from those, so that neither kernel spills its registers.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from memlayers.ops.kernels import tiling
+from memlayers.ops.kernels.decay import (
+    add_mix,
+    add_scores,
+    decay_gradient,
+    load_steps,
+    to_border,
+)
+from memlayers.ops.kernels.launch import Pack, Tensors
+from memlayers.ops.kernels.tiles import (
+    CHUNK,
+    Chunk,
+    channel_row,
+    dot,
+    find_chunk,
+    kernel,
+    load_channel_row,
+    load_keys,
+    load_numbers,
+    load_state,
+    load_values,
+    lower,
+    operand,
+    prefetch_tokens,
+    square_of,
+    store_keys,
+    store_numbers,
+)
+from memlayers.ops.kernels.tiling import Spec
+
+
+@triton.jit
+def fold_and_score(
+    inputs: tl.tuple,
+    across_out: tensor,
+    folded: tl.tuple,
+    chunk: Chunk,
+    SPEC: constexpr,
+    READERS: constexpr,
+    Q_GROUP: constexpr = None,
+) -> tuple[tensor, tensor]:
+    """Store Φₜ₀q, Φₜ₀k, Φ_Ct w and Φ_C0 where asked. Return qₜᵀΦₜₛwₛ and kₜᵀΦₜₛwₛ, as far as READERS."""
+    q, k, writes, strength, log_decay = inputs
+    q_out, k_out, writes_out = folded
+    weight = load_numbers(strength, chunk, SPEC, 1.0)[:, None]
+    scores = tl.zeros([CHUNK, CHUNK], tl.float32)
+    overlap = tl.zeros([CHUNK, CHUNK], tl.float32)
+    for start in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
+        steps = load_steps(log_decay, chunk, start, SPEC)
+        queries = load_keys(q, chunk, start, SPEC, SPEC.group if Q_GROUP is None else Q_GROUP)
+        keys = load_keys(k, chunk, start, SPEC, SPEC.group)
+        w = keys if writes is None else load_keys(writes, chunk, start, SPEC)
+        if across_out is not None:
+            at, mask = channel_row(across_out, chunk, start, SPEC)
+            tl.store(at, tl.exp2(tl.sum(steps, 0)), mask)
+        if q_out is not None:
+            since = to_border(steps, SPEC, False, True)
+            store_keys(q_out, chunk, start, queries * since, SPEC)
+            if k_out is not None:
+                store_keys(k_out, chunk, start, keys * since, SPEC)
+            store_keys(
+                writes_out, chunk, start, w * to_border(steps, SPEC, True, True) * weight, SPEC
+            )
+        if READERS == 1:
+            scores = add_scores((scores,), (queries,), w, steps, SPEC, True)[0]
+        elif READERS == 2:
+            scores, overlap = add_scores((scores, overlap), (queries, keys), w, steps, SPEC, True)
+    return scores, overlap
+
+
+@kernel
+def state_gradients(
+    sources: tl.tuple,
+    states: tl.tuple,
+    across: tensor,
+    outputs: tl.tuple,
+    through_out: tensor,
+    pairs_out: tl.tuple,
+    cu_seqlens: tensor,
+    sequences: tensor,
+    length: tensor,
+    SPEC: constexpr,
+    SYMMETRIC: constexpr,
+) -> None:
+    """The gradients of the folded q, k and w: dy M, −dv M and e dM. Each may overwrite the source
+    of an earlier one.
+
+    A covariance is SYMMETRIC. It decays on both sides, so that each path through it counts twice.
+    """
+    chunk = find_chunk(tl.program_id(0), cu_seqlens, sequences, length, SPEC)
+    if chunk.left <= 0:
+        return
+    for i in tl.static_range(3):
+        prefetch_tokens(sources[i], chunk, SPEC.value_dim, SPEC)
+    for i in tl.static_range(3):
+        if outputs[i] is not None:
+            for start in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
+                total = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
+                through = tl.zeros([SPEC.value_tile, SPEC.key_tile], tl.float32)
+                for row in range(0, SPEC.value_dim, SPEC.value_tile):
+                    state = load_state(states[i // 2], chunk, row, start, SPEC)
+                    total = dot(load_values(sources[i], chunk, row, SPEC), state, total, SPEC)
+                    if i == 2:
+                        both = state.to(tl.float32) * load_state(states[0], chunk, row, start, SPEC)
+                        if SYMMETRIC:
+                            both *= 2 * load_channel_row(across, chunk, row, SPEC)[:, None]
+                        through += both
+                if i == 2:
+                    at, mask = channel_row(through_out, chunk, start, SPEC)
+                    tl.store(
+                        at, tl.sum(through, 0) * load_channel_row(across, chunk, start, SPEC), mask
+                    )
+                    total *= 1.0 + SYMMETRIC
+                store_keys(
+                    outputs[i], chunk, start, -total if i == 1 and not SYMMETRIC else total, SPEC
+                )
+            tl.debug_barrier()
+    if not SYMMETRIC:
+        dscores, doverlap = pair_gradients(sources, chunk, SPEC)
+        tl.store(square_of(pairs_out[0], chunk), dscores)
+        if SPEC.erase:
+            tl.store(square_of(pairs_out[1], chunk), lower(doverlap, -1))
+
+
+@triton.jit
+def pair_gradients(values: tl.tuple, chunk: Chunk, SPEC: constexpr) -> tuple[tensor, tensor]:
+    """The gradients of the scores and of the keys' overlaps, unmasked.
+
+    The solve needs no backward of its own: the gradient of the matrix that it inverts is −dv eᵀ.
+    """
+    dy, dv, errors = values
+    dscores = tl.zeros([CHUNK, CHUNK], tl.float32)
+    doverlap = tl.zeros([CHUNK, CHUNK], tl.float32)
+    for row in range(0, SPEC.value_dim, SPEC.value_tile):
+        written = tl.trans(load_values(errors, chunk, row, SPEC))
+        dscores = dot(load_values(dy, chunk, row, SPEC), written, dscores, SPEC)
+        if SPEC.erase:
+            doverlap = dot(load_values(dv, chunk, row, SPEC), written, doverlap, SPEC)
+    return dscores, -doverlap
+
+
+@triton.jit
+def load_own(dpairs: tensor, chunk: Chunk) -> tensor:
+    """The weights of the tokens' paths to themselves, as a column."""
+    at = dpairs + chunk.entry * (CHUNK * CHUNK) + tl.arange(0, CHUNK) * (CHUNK + 1)
+    return tl.load(at).to(tl.float32)[:, None]
+
+
+@kernel
+def unfold_gradients(
+    queries: tl.tuple,
+    keys: tl.tuple,
+    writes: tl.tuple,
+    strength: tensor,
+    log_decay: tensor,
+    through: tensor,
+    dstrength_out: tensor,
+    ddecay_out: tensor,
+    cu_seqlens: tensor,
+    sequences: tensor,
+    length: tensor,
+    SPEC: constexpr,
+    SYMMETRIC: constexpr,
+) -> None:
+    """From the gradients of the folded tensors and of the pairs to those of the op's arguments.
+
+    `queries` and `keys` each hold the tensor, those two gradients, and room for the result. `writes`
+    has no pairs of its own. Where w is a multiple of k, its gradient joins k's.
+
+    A pair adds to the decay's gradient at t what it takes at s. Split operands let the two cancel
+    outside the pair's span, and a token's path to itself stays out of it. Tiles are loaded again
+    where they are next used: kept, they would spill the registers.
+    """
+    part = tl.program_id(0) % SPEC.key_tiles
+    chunk = find_chunk(tl.program_id(0) // SPEC.key_tiles, cu_seqlens, sequences, length, SPEC)
+    if chunk.left <= 0:
+        return
+    start = part * SPEC.key_tile
+    READERS: constexpr = 1 + SPEC.erase
+    readers, groups = (queries, keys), (1 if SYMMETRIC else SPEC.group, SPEC.group)
+    writer, writer_group = (keys[0], SPEC.group) if writes[0] is None else (writes[0], 1)
+    prefetch_tokens(writes[1], chunk, SPEC.key_dim, SPEC)
+    weight = load_numbers(strength, chunk, SPEC, 1.0)[:, None]
+    steps = load_steps(log_decay, chunk, start, SPEC)
+
+    flow = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
+    for i in tl.static_range(READERS):
+        x, dfolded, dpairs, dx_out = readers[i]
+        prefetch_tokens(x, chunk, SPEC.key_dim, SPEC, groups[i])
+        w = operand(load_keys(writer, chunk, start, SPEC, writer_group) * weight, SPEC)
+        dx = load_keys(dfolded, chunk, start, SPEC) * to_border(steps, SPEC, False, True)
+        dx = add_mix(dx, tl.load(square_of(dpairs, chunk)), w, steps, SPEC, True, False, -1)
+        flow += dx * load_keys(x, chunk, start, SPEC, groups[i])
+        if dx_out is not None:
+            store_keys(dx_out, chunk, start, dx + load_own(dpairs, chunk) * w, SPEC)
+        tl.debug_barrier()
+
+    dw = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
+    for i in tl.static_range(READERS):
+        reader = load_keys(readers[i][0], chunk, start, SPEC, groups[i])
+        dw = add_mix(
+            dw, tl.load(square_of(readers[i][2], chunk)), reader, steps, SPEC, True, True, -1
+        )
+    tl.debug_barrier()
+    raw = load_keys(writer, chunk, start, SPEC, writer_group)
+    sent = load_keys(writes[1], chunk, start, SPEC) * to_border(steps, SPEC, True, True)
+    w = operand(raw * weight, SPEC)
+    dacross = load_channel_row(through, chunk, start, SPEC)
+    ddecay = decay_gradient(flow - dw * w, sent * w, dacross, SPEC)
+    store_keys(ddecay_out, chunk, start, ddecay, SPEC)
+    if writes[2] is not None:
+        dw += sent + load_own(queries[2], chunk) * load_keys(
+            queries[0], chunk, start, SPEC, groups[0]
+        )
+        if dstrength_out is not None:
+            store_numbers(dstrength_out, chunk, tl.sum(dw * raw, 1), SPEC, part, SPEC.key_tiles)
+        if writes[0] is None:
+            dw *= weight
+            if SPEC.erase:
+                dw += load_keys(keys[3], chunk, start, SPEC)
+        store_keys(writes[2], chunk, start, dw, SPEC)
+
+
+def unfold(
+    pack: Pack,
+    spec: Spec,
+    readers: tuple[Tensors, Tensors],
+    writer: Tensors,
+    strength: Tensor | None,
+    log_decay: Tensor | None,
+    through: Tensor,
+    symmetric: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    """Launch `unfold_gradients`, and return the gradients of the strength and of the decay."""
+    spec = tiling.square(spec)
+    ddecay, parts = pack.gradient_of(log_decay), None
+    if strength is not None and not symmetric:
+        parts = pack.per_token(spec.heads, spec.key_tiles, dtype=torch.float32)
+    args = *readers, writer, strength, log_decay, through, parts, ddecay
+    pack.run(
+        unfold_gradients,
+        pack.pieces(CHUNK.value) * spec.key_tiles,
+        spec,
+        *args,
+        SYMMETRIC=symmetric,
+    )
+    return None if parts is None else parts.sum(3), ddecay
