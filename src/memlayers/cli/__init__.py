@@ -3,7 +3,9 @@
 import typer
 
 from memlayers.cli.bench import bench
+from memlayers.cli.convert import convert
 from memlayers.cli.demo import demo
+from memlayers.cli.evaluate import evaluate
 from memlayers.cli.generate import generate
 from memlayers.cli.output import with_plain_errors
 from memlayers.cli.tokenize import tokenize
@@ -15,8 +17,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, train, generate, tokenize, bench):
+for command in (demo, train, generate, tokenize, convert, bench):
     app.command()(with_plain_errors(command))
+app.command("eval")(with_plain_errors(evaluate))
 
 
 def main() -> None:

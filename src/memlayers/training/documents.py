@@ -79,7 +79,7 @@ def _read_source(source: Source, text_field: str) -> Iterator[Piece]:
     if kind == ".parquet":
         return _record_documents(_parquet_records(source), text_field)
     if kind in (".jsonl", ".ndjson", ".json"):
-        return _record_documents(_json_records(source), text_field)
+        return _record_documents(json_records(source), text_field)
     lines = (line for _, line in _lines(source, limit=PIECE_LENGTH))
     return _pieces(None if line.strip() == END_OF_TEXT else line for line in lines)
 
@@ -140,7 +140,7 @@ def _lines(path: Path, limit: int = -1) -> Iterator[tuple[int, str]]:
             raise ValueError(f"{path}: damaged or cut off ({error})") from None
 
 
-def _json_records(path: Path) -> Iterator[Record]:
+def json_records(path: Path) -> Iterator[Record]:
     for number, line in _lines(path):
         if line.strip():
             place = f"{path}, line {number}"

@@ -1,0 +1,1 @@
+"""Scores a model: perplexity on text, and the tasks of lm-evaluation-harness."""
