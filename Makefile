@@ -7,13 +7,16 @@ PINS ?=
 
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format package
 
 demo: $(VENV)/.installed
 	$(BIN)/memlayers demo
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -q
+
+package:
+	PYTHON=$(PYTHON) .ci/package $(PINS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
