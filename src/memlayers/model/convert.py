@@ -67,10 +67,7 @@ def load_from_fla(source: str | Path) -> MemoryForCausalLM:
     """A model from FLA's or linear-moe-hub's checkpoint, in a folder or under a Hub name."""
     folder = _fetch(source)
     stored = _read_json(folder / "config.json")
-    try:
-        config = fla_format.read_config(stored)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{folder / 'config.json'}: {error}") from None
+    config = _read_config(stored, source)
     tensors = _modernise(_read_tensors(folder), config)
     model = _empty_model(config, tensors)
     one_projection = bool(stored.get("single_kv_proj") or stored.get("single_expert"))
@@ -146,14 +143,25 @@ def _fetch(source: str | Path) -> Path:
     if Path(source).exists():
         raise ValueError(f"{source}: give the folder that holds config.json, not one of its files")
     try:
-        wanted = ["config.json", "model*.safetensors*", *_TOKENIZER_FILES]
-        folder = Path(snapshot_download(str(source), allow_patterns=wanted))
-        if not any(folder.glob("model*.safetensors")):
-            snapshot_download(str(source), allow_patterns="pytorch_model*.bin*")
+        folder = Path(snapshot_download(str(source), allow_patterns=["config.json"]))
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise FileNotFoundError(f"{source}: no such folder, nor a Hub model ({cause})") from None
+    stored = _read_json(folder / "config.json")
+    if stored.get("model_type") != MemoryConfig.model_type:
+        _read_config(stored, source)  # refuse before the long download
+    wanted = ["config.json", "model*.safetensors*", *_TOKENIZER_FILES]
+    folder = Path(snapshot_download(str(source), allow_patterns=wanted))
+    if not any(folder.glob("model*.safetensors")):
+        snapshot_download(str(source), allow_patterns=["pytorch_model*.bin*"])
     return folder
+
+
+def _read_config(stored: dict[str, Any], source: str | Path) -> MemoryConfig:
+    try:
+        return fla_format.read_config(stored)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{source}, config.json: {error}") from None
 
 
 def _read_json(path: Path) -> dict[str, Any]:
