@@ -11,6 +11,7 @@ from memlayers.bench.cases import OURS, PROMPT, ModelCase
 from memlayers.bench.measure import Check, Work, all_finite, relative_error
 from memlayers.bench.op_work import recurrence_flops
 from memlayers.model import SIZES, MemoryCache, MemoryConfig, MemoryForCausalLM
+from memlayers.model.cache import CACHE_NAME
 from memlayers.training.plan import model_sizes
 
 CHECKED_TOKENS = 256
@@ -102,7 +103,7 @@ def _decoding(model: Any, ids: Tensor, new_tokens: int, ours: bool) -> Work:
     """A short prompt is part of each call. A long history is read once, and then continued."""
     held = {}
     if ids.shape[1] > PROMPT:
-        held["past_key_values"] = MemoryCache()
+        held[CACHE_NAME] = MemoryCache()
         with torch.no_grad():
             for piece in ids[:, :-1].split(PREFILL_TOKENS, 1):
                 model(piece, logits_to_keep=1, **held)
@@ -124,7 +125,7 @@ def _decoding(model: Any, ids: Tensor, new_tokens: int, ours: bool) -> Work:
         shortfall = float((logits.amax(2) - chosen).mean() / logits.std())
         return Check(shortfall, _tolerance(model.dtype), "one pass over the text")
 
-    state_bytes = held["past_key_values"].nbytes if held else None
+    state_bytes = held[CACHE_NAME].nbytes if held else None
     return Work(call, check, units=new_tokens, state_bytes=state_bytes)
 
 
