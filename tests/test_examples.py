@@ -13,8 +13,12 @@ ROOT = Path(__file__).parents[1]
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["example"])
-    return lambda name: runpy.run_path(str(ROOT / "examples" / name))
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        return runpy.run_path(str(ROOT / "examples" / name))
+
+    return run
 
 
 def test_own_model(run):
@@ -32,6 +36,11 @@ def test_uncertainty(run):
     variance = results["variance"]
     assert variance[3] > variance[0] > variance[1] > variance[2]
     assert results["surprise"].argmax() == 4
+
+
+def test_qwen(run):
+    results = run("qwen.py", "16")
+    assert results["ours"] == pytest.approx(results["theirs"])
 
 
 WITHOUT_TRITON = """
