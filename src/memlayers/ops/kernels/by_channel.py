@@ -22,7 +22,9 @@ from memlayers.ops.kernels.launch import Pack, Tensors
 from memlayers.ops.kernels.tiles import (
     CHUNK,
     Chunk,
+    add_products,
     channel_row,
+    diagonal_of,
     dot,
     find_chunk,
     kernel,
@@ -108,19 +110,19 @@ def state_gradients(
         if outputs[i] is not None:
             for start in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
                 total = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
-                through = tl.zeros([SPEC.value_tile, SPEC.key_tile], tl.float32)
+                both = tl.zeros([SPEC.key_tile, SPEC.key_tile], tl.float32)
                 for row in range(0, SPEC.value_dim, SPEC.value_tile):
                     state = load_state(states[i // 2], chunk, row, start, SPEC)
                     total = dot(load_values(sources[i], chunk, row, SPEC), state, total, SPEC)
                     if i == 2:
-                        both = state.to(tl.float32) * load_state(states[0], chunk, row, start, SPEC)
+                        before = load_state(states[0], chunk, row, start, SPEC)
                         if SYMMETRIC:
-                            both *= 2 * load_channel_row(across, chunk, row, SPEC)[:, None]
-                        through += both
+                            before *= 2 * load_channel_row(across, chunk, row, SPEC)[:, None]
+                        both = add_products(both, before, state, SPEC)
                 if i == 2:
                     at, mask = channel_row(through_out, chunk, start, SPEC)
                     tl.store(
-                        at, tl.sum(through, 0) * load_channel_row(across, chunk, start, SPEC), mask
+                        at, diagonal_of(both) * load_channel_row(across, chunk, start, SPEC), mask
                     )
                     total *= 1.0 + SYMMETRIC
                 store_keys(

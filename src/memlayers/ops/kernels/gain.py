@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from memlayers.ops.backend import Gains
+from memlayers.ops.kernels import gain_scan as portable
 from memlayers.ops.kernels import tiling
 from memlayers.ops.kernels.by_channel import state_gradients, unfold
 from memlayers.ops.kernels.gain_gradients import add_noise_gradients, fold_or_score, gain_gradients
 from memlayers.ops.kernels.gain_prepare import gain_prepare
-from memlayers.ops.kernels.gain_scan import gain_scan
 from memlayers.ops.kernels.launch import (
     Pack,
     Tensors,
@@ -49,10 +49,16 @@ def _scan(pack: Pack, spec: Spec, args: tuple[Any, ...], initial: Tensor, backwa
     # A prior is one matrix expanded over the sequences, and is read where it lies.
     initial = initial if initial.stride()[2:] == (spec.key_dim, 1) else initial.contiguous()
     buffers = initial, *initial.stride()[:2], final, borders, stash
+    scans: Any = portable
+    if (
+        tiling.suits_gluon(spec, gpu)
+        and args[0].dtype == torch.bfloat16
+        and not (backward and args[2][4] is not None)
+    ):
+        from memlayers.ops.kernels import gain_hopper as scans
+    parts = {"BACKWARD": backward, "RUN_PIECE": scans.run_piece, "INDICES": scans.indices}
     for attempt in range(3 if cut else 1):
-        pack.run(
-            gain_scan, pack.pieces(size), spec, *args, *buffers, attempt, size, BACKWARD=backward
-        )
+        pack.run(scans.gain_scan, pack.pieces(size), spec, *args, *buffers, attempt, size, **parts)
     return final
 
 
@@ -145,7 +151,11 @@ def gain_backward(
 
         k_w, dz_w = (torch.empty_like(solves, dtype=writes.dtype) for _ in range(2))
         pack.run(fold_or_score, chunks, square, inputs, (None, None, None), (k_w, dz_w))
-        dk = pack.per_token(spec.heads, spec.key_dim, dtype=k.dtype)
+        dk = (
+            pack.clear_margins(cov_dz)
+            if k.dtype == cov_dz.dtype
+            else pack.per_token(*dz.shape[2:], dtype=k.dtype)
+        )
         readers = (dz, cov_k, k_w, None), (k, cov_dz, dz_w, dk)
         writer, pivots = (writes, dcov_w, None), spread + obs_var
         _, ddecay = unfold(pack, spec, readers, writer, -pivots, log_decay, through, True)

@@ -22,6 +22,8 @@ from memlayers.ops.kernels.decay import (
 from memlayers.ops.kernels.gain_prepare import GATHERED, OBS_VAR
 from memlayers.ops.kernels.tiles import (
     CHUNK,
+    add_products,
+    diagonal_of,
     dot,
     find_chunk,
     kernel,
@@ -97,13 +99,15 @@ def gain_gradients(
     for start in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
         dk = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
         dcov_w = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
+        both = tl.zeros([SPEC.key_tile, SPEC.key_tile], tl.float32)
         for row in range(0, SPEC.key_dim, SPEC.key_tile):
             cov = load_matrix(history, chunk.entry, row, start, SPEC)
             dk = dot(load_keys(dzs, chunk, row, SPEC), cov, dk, SPEC)
             if ddecay_out is not None:
                 dcov = load_matrix(dhistory, chunk.entry, row, start, SPEC)
                 dcov_w = dot(load_keys(writes, chunk, row, SPEC), dcov, dcov_w, SPEC)
-                through += tl.sum(cov.to(tl.float32) * dcov.to(tl.float32), 1)
+                both = add_products(both, cov, dcov, SPEC)
+        through += diagonal_of(both)
         w = load_keys(writes, chunk, start, SPEC)
         dk *= since[:, None]
         flow += tl.sum(dk * load_keys(k, chunk, start, SPEC, SPEC.group), 1)

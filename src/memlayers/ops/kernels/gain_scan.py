@@ -33,17 +33,17 @@ from memlayers.ops.kernels.tiles import (
 
 
 @triton.jit
-def differ(a: tensor, b: tensor, SPEC: constexpr, BACKWARD: constexpr) -> tensor:
+def differ(a: tensor, b: tensor, block: tensor, SPEC: constexpr, BACKWARD: constexpr) -> tensor:
     """Whether two matrices are further apart than one rounding of the products' operands."""
     ROUNDING: constexpr = (
         (1e-6 if BACKWARD else 2e-7) if SPEC.float32 else (2e-3 if BACKWARD else 4e-6)
     )
-    gap, size = tl.zeros([], tl.float64), tl.zeros([], tl.float64)
-    for start in range(0, SPEC.key_dim * SPEC.key_dim, 4096):
-        at = start + tl.arange(0, 4096)
+    gap, size = tl.cast(0.0, tl.float64), tl.cast(0.0, tl.float64)
+    for start in range(0, SPEC.key_dim * SPEC.key_dim, block.numel):
+        at = start + block
         x = tl.load(a + at, at < SPEC.key_dim * SPEC.key_dim, other=0.0).to(tl.float64)
         y = tl.load(b + at, at < SPEC.key_dim * SPEC.key_dim, other=0.0).to(tl.float64)
-        gap, size = gap + tl.sum((x - y) * (x - y)), size + tl.sum(y * y)
+        gap, size = gap + tl.sum((x - y) * (x - y), 0), size + tl.sum(y * y, 0)
     return ~(gap <= ROUNDING * ROUNDING * size)
 
 
@@ -70,6 +70,49 @@ def prefetch_step(
         prefetch_entry(tensors[0], chunk, SPEC.key_rows * CHUNK)
 
 
+@triton.jit
+def indices() -> tensor:
+    return tl.arange(0, 4096)
+
+
+@triton.jit
+def run_piece(
+    source: tensor,
+    target: tensor,
+    stash: tensor,
+    k: tensor,
+    decays: tl.tuple,
+    tensors: tl.tuple,
+    history_out: tensor,
+    piece: Piece,
+    chunks: tensor,
+    SPEC: constexpr,
+    BACKWARD: constexpr,
+) -> None:
+    """Take the matrix at `source` through a piece's chunks, and leave it at `target`."""
+    if SPEC.key_tiles == 1:
+        held = load_matrix(source, 0, 0, 0, SPEC)
+    else:
+        held = 0.0
+        for row in range(0, SPEC.key_dim, SPEC.key_tile):
+            for column in range(0, SPEC.key_dim, SPEC.key_tile):
+                store_matrix(
+                    target, 0, row, column, load_matrix(source, 0, row, column, SPEC), SPEC
+                )
+        publish(SPEC)
+    for step in tl.range(chunks, disable_licm=True):
+        index = chunks - 1 - step if BACKWARD else step
+        ahead = chunk_ahead(piece, index - 1 if BACKWARD else index + 1, SPEC)
+        prefetch_step(k, decays, tensors, ahead, SPEC, BACKWARD)
+        chunk = chunk_of(piece, index, SPEC)
+        if BACKWARD:
+            held = step_backward(held, target, stash, k, decays, tensors, history_out, chunk, SPEC)
+        else:
+            held = step_forward(held, target, stash, k, decays, tensors, history_out, chunk, SPEC)
+    if SPEC.key_tiles == 1:
+        store_matrix(target, 0, 0, 0, held, SPEC)
+
+
 @kernel
 def gain_scan(
     k: tensor,
@@ -89,8 +132,14 @@ def gain_scan(
     length: tensor,
     SPEC: constexpr,
     BACKWARD: constexpr,
+    RUN_PIECE: constexpr,
+    INDICES: constexpr,
 ) -> None:
-    """One attempt at one piece. `borders` has room for two matrices at each border."""
+    """One attempt at one piece. `borders` has room for two matrices at each border.
+
+    This compiles as Triton and as Gluon. RUN_PIECE and INDICES are `run_piece` and `indices` in that
+    language.
+    """
     MATRIX: constexpr = SPEC.key_dim * SPEC.key_dim
     own = find_piece(tl.program_id(0), piece_size, cu_seqlens, sequences, length, SPEC)
     following = tl.maximum(own.left - 1, 0) // piece_size
@@ -122,30 +171,19 @@ def gain_scan(
         needed = attempt < 2
         if attempt == 2:
             tl.debug_barrier()
-            needed = differ(source - MATRIX, source, SPEC, BACKWARD)
+            needed = differ(source - MATRIX, source, INDICES(), SPEC, BACKWARD)
         if needed:
-            if SPEC.key_tiles == 1:
-                held = load_matrix(source, 0, 0, 0, SPEC)
-            else:
-                held = 0.0
-                for row in range(0, SPEC.key_dim, SPEC.key_tile):
-                    for column in range(0, SPEC.key_dim, SPEC.key_tile):
-                        tile = load_matrix(source, 0, row, column, SPEC)
-                        store_matrix(target, 0, row, column, tile, SPEC)
-                publish(SPEC)
             chunks = tl.cdiv(tl.minimum(left, piece_size), CHUNK)
-            for step in tl.range(chunks, disable_licm=True):
-                index = chunks - 1 - step if BACKWARD else step
-                ahead = chunk_ahead(piece, index - 1 if BACKWARD else index + 1, SPEC)
-                prefetch_step(k, decays, tensors, ahead, SPEC, BACKWARD)
-                chunk = chunk_of(piece, index, SPEC)
-                if BACKWARD:
-                    held = step_backward(
-                        held, target, stash, k, decays, tensors, history_out, chunk, SPEC
-                    )
-                else:
-                    held = step_forward(
-                        held, target, stash, k, decays, tensors, history_out, chunk, SPEC
-                    )
-            if SPEC.key_tiles == 1:
-                store_matrix(target, 0, 0, 0, held, SPEC)
+            RUN_PIECE(
+                source,
+                target,
+                stash,
+                k,
+                decays,
+                tensors,
+                history_out,
+                piece,
+                chunks,
+                SPEC,
+                BACKWARD,
+            )

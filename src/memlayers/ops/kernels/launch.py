@@ -78,16 +78,18 @@ class Pack(NamedTuple):
     def per_token(self, *shape: int, dtype: torch.dtype, cleared: bool = True) -> Tensor:
         """A buffer for kernels to fill. If `cleared`, it is zero where no sequence lies."""
         out = self.like.new_empty((*self.like.shape[:2], *shape), dtype=dtype)
-        if cleared and self.cu_seqlens is not None and not self.traced and out.numel():
-            width = out.numel() // self.length
-            with torch.cuda.device_of(out):
-                clear_margins[(64 if out.is_cuda else 1,)](out, *self[:3], width)
-        return out
+        return self.clear_margins(out) if cleared else out
+
+    def clear_margins(self, x: Tensor) -> Tensor:
+        if self.cu_seqlens is not None and not self.traced and x.numel():
+            with torch.cuda.device_of(x):
+                _clear_margins[(64 if x.is_cuda else 1,)](x, *self[:3], x.numel() // self.length)
+        return x
 
     def gradient_of(self, x: Tensor | None) -> Tensor | None:
         return None if x is None else self.per_token(*x.shape[2:], dtype=x.dtype)
 
-    def run(self, function: Any, programs: int, spec: Spec, *args: Any, **flags: bool) -> None:
+    def run(self, function: Any, programs: int, spec: Spec, *args: Any, **flags: Any) -> None:
         """Launch `programs` programs for each head. With none, the kernel is only compiled."""
         if self.traced:
             return
@@ -104,7 +106,7 @@ class Pack(NamedTuple):
 
 
 @kernel
-def clear_margins(
+def _clear_margins(
     x: tensor, cu_seqlens: tensor, sequences: tensor, length: tensor, width: tensor
 ) -> None:
     """Zero the tokens before the first sequence and after the last."""

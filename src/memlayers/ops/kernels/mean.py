@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from triton.language import constexpr
 
 from memlayers.ops.backend import Reads
 from memlayers.ops.kernels import tiling
@@ -42,7 +43,9 @@ def _scan(
     if pack.traced:
         return
     gpu = tiling.gpu_of(pack.like.device)
-    spec = tiling.for_mean_scan(spec, gpu, sum(x is not None for x in prepared[:3]))
+    spec = tiling.for_mean_scan(
+        spec, gpu, sum(x is not None for x in prepared[:3]), outputs[2] is not None
+    )
     size = pack.piece_size(spec.heads * spec.value_tiles, gpu.programs(spec), SHORTEST_PIECE)
     cut = size < pack.length
     shape = cut * (pack.tokens // size + 1), spec.heads, spec.summary_rows, spec.key_dim
@@ -57,8 +60,12 @@ def _scan(
     if cut or variant not in _compiled_for_pieces:
         _compiled_for_pieces.add(variant)
         scan(cut * pack.pieces(size) * spec.summary_rows // spec.value_tile, (None,) * len(outputs))
-        programs = cut * pack.sequences * spec.value_tiles
-        pack.run(join_pieces, programs, spec, borders, size, BACKWARD=backward)
+        tiles, rows = (
+            tiling.for_join(spec),
+            {"HEIGHT": constexpr(spec.summary_rows), "FIRST_KEY": spec.value_rows},
+        )
+        programs = cut * pack.sequences * tiles.value_tiles
+        pack.run(join_pieces, programs, tiles, borders, size, BACKWARD=backward, **rows)
     scan(pack.pieces(size) * spec.value_tiles, outputs)
 
 

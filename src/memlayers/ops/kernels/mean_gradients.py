@@ -14,6 +14,7 @@ from memlayers.ops.kernels.decay import (
 )
 from memlayers.ops.kernels.tiles import (
     CHUNK,
+    add_products,
     diagonal_of,
     dot,
     find_chunk,
@@ -87,11 +88,12 @@ def mean_gradients(
     # Paths through the state.
     since, until = tl.exp2(running), tl.exp2(total - running)
     dsent = tl.zeros([CHUNK], tl.float32)
-    through = tl.zeros([SPEC.value_tile], tl.float32)
+    through = tl.zeros([SPEC.key_tile], tl.float32)
     for start in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
         dq = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
         dk = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
         dw = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
+        both = tl.zeros([SPEC.key_tile, SPEC.key_tile], tl.float32)
         for row in range(0, SPEC.value_dim, SPEC.value_tile):
             state = load_state(states[0], chunk, row, start, SPEC)
             dstate = load_state(states[1], chunk, row, start, SPEC)
@@ -99,7 +101,8 @@ def mean_gradients(
             dw = dot(load_values(errors, chunk, row, SPEC), dstate, dw, SPEC)
             if SPEC.erase:
                 dk = dot(load_values(dv, chunk, row, SPEC), state, dk, SPEC)
-            through += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
+            both = add_products(both, state, dstate, SPEC)
+        through += diagonal_of(both)
         queries = load_keys(q, chunk, start, SPEC, SPEC.group)
         keys = load_keys(k, chunk, start, SPEC, SPEC.group)
         w = keys if writes is None else load_keys(writes, chunk, start, SPEC)

@@ -13,6 +13,7 @@ from memlayers.ops.kernels.decay import (
 from memlayers.ops.kernels.tiles import (
     CHUNK,
     Chunk,
+    diagonal_of,
     dot,
     find_chunk,
     kernel,
@@ -26,8 +27,8 @@ from memlayers.ops.kernels.tiles import (
 from memlayers.ops.kernels.triangular import fit_rows, invert_unit_lower, solve_dot
 
 # Rows of the table for scalar decay: a token's scale when it reads the incoming state, and when it
-# writes to the outgoing one.
-READ, WRITE = constexpr(1), constexpr(2)
+# writes to the outgoing one; and log₂ of the most that its erasing can stretch the state.
+READ, WRITE, STRETCH = constexpr(1), constexpr(2), constexpr(3)
 
 
 @triton.jit
@@ -49,7 +50,10 @@ def scalar_pairs(
     store_row(table, chunk, READ, tl.exp2(running))
     store_row(table, chunk, WRITE, tl.exp2(total - running) * weight)
     pair_weight = between(running) * weight[None, :]
-    return scores * pair_weight, overlap * pair_weight
+    overlap *= pair_weight
+    if SPEC.erase and writes is None:
+        store_row(table, chunk, STRETCH, tl.log2(tl.maximum(tl.abs(1 - diagonal_of(overlap)), 1.0)))
+    return scores * pair_weight, overlap
 
 
 @kernel

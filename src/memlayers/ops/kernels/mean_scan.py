@@ -9,11 +9,13 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from memlayers.ops.kernels.mean_prepare import READ, WRITE
+from memlayers.ops.kernels.decay import load_running
+from memlayers.ops.kernels.mean_prepare import READ, STRETCH, WRITE
 from memlayers.ops.kernels.tiles import (
     CHUNK,
     TABLE_ROWS,
     Chunk,
+    Piece,
     chunk_ahead,
     chunk_of,
     dot,
@@ -56,11 +58,15 @@ def scaled(x: tensor, scales: tensor, chunk: Chunk, ROW: constexpr, SPEC: conste
 
 
 @triton.jit
-def decayed(tile: tensor, scales: tensor, chunk: Chunk, start: tensor, SPEC: constexpr) -> tensor:
-    if SPEC.diagonal:
-        return tile * load_channel_row(scales, chunk, start, SPEC)[None, :]
-    else:
-        return tile * tl.load(table_row(scales, chunk, READ) + CHUNK - 1)
+def load_across(scales: tensor, chunk: Chunk, SPEC: constexpr) -> tl.tuple:
+    """The decay of each tile of the state over the chunk."""
+    across = ()
+    for i in tl.static_range(SPEC.key_tiles):
+        if SPEC.diagonal:
+            across = across + (load_channel_row(scales, chunk, i * SPEC.key_tile, SPEC)[None, :],)
+        else:
+            across = across + (tl.load(table_row(scales, chunk, READ) + CHUNK - 1),)
+    return across
 
 
 @triton.jit
@@ -77,6 +83,7 @@ def step_forward(
 ) -> tl.tuple:
     q, k, writes, scores, solves, scales = prepared
     GROUP: constexpr = 1 if SPEC.diagonal else SPEC.group
+    across = load_across(scales, chunk, SPEC)
     recalled, read, keys = None, None, ()
     for i in tl.static_range(SPEC.key_tiles):
         if SPEC.erase or writes is None:
@@ -103,7 +110,7 @@ def step_forward(
     updated = ()
     for i in tl.static_range(SPEC.key_tiles):
         w = keys[i] if writes is None else load_keys(writes, chunk, i * SPEC.key_tile, SPEC)
-        kept = decayed(state[i], scales, chunk, i * SPEC.key_tile, SPEC)
+        kept = state[i] * across[i]
         updated = updated + (dot(errors, w, kept, SPEC, SPLIT=SPEC.erase),)
     return updated
 
@@ -122,6 +129,7 @@ def step_backward(
 ) -> tl.tuple:
     q, k, writes, scores, solves, scales = prepared
     GROUP: constexpr = 1 if SPEC.diagonal else SPEC.group
+    across = load_across(scales, chunk, SPEC)
     dv, keys = None, ()
     for i in tl.static_range(SPEC.key_tiles):
         if SPEC.erase or writes is None:
@@ -143,7 +151,7 @@ def step_backward(
     drecalled = scaled(-dv, scales, chunk, READ, SPEC)
     updated = ()
     for i in tl.static_range(SPEC.key_tiles):
-        tile = decayed(dstate[i], scales, chunk, i * SPEC.key_tile, SPEC)
+        tile = dstate[i] * across[i]
         tile = dot(dread, load_keys(q, chunk, i * SPEC.key_tile, SPEC, GROUP), tile, SPEC)
         if SPEC.erase:
             tile = dot(drecalled, keys[i], tile, SPEC)
@@ -162,6 +170,21 @@ def prefetch_step(prepared: tl.tuple, source: tensor, chunk: Chunk, SPEC: conste
     prefetch_entry(scores, chunk, CHUNK * CHUNK)
     prefetch_entry(solves, chunk, CHUNK * CHUNK)
     prefetch_entry(scales, chunk, SPEC.key_dim if SPEC.diagonal else TABLE_ROWS * CHUNK)
+
+
+@triton.jit
+def forgotten_chunks(
+    table: tensor, piece: Piece, chunks: tensor, SPEC: constexpr, BACKWARD: constexpr
+) -> tensor:
+    """How many of a scan's first chunks leave less than 2⁻⁴⁰ of themselves in its last state."""
+    skipped, surviving = chunks, 0.0
+    while (skipped > 0) & ~(surviving < -40):
+        skipped -= 1
+        chunk = chunk_of(piece, chunks - 1 - skipped if BACKWARD else skipped, SPEC)
+        surviving += load_running(table, chunk)[1]
+        if SPEC.erase:
+            surviving += tl.sum(load_row(table, chunk, STRETCH))
+    return skipped
 
 
 @kernel
@@ -221,20 +244,23 @@ def mean_scan(
         state = state + (tile,)
 
     chunks = tl.cdiv(tl.minimum(piece.left, piece_size), CHUNK)
-    for step in range(chunks):
+    skipped = 0
+    if SUMMARY and not SPEC.diagonal and prepared[2] is None:
+        skipped = forgotten_chunks(prepared[5], piece, chunks, SPEC, BACKWARD)
+    for step in range(skipped, chunks):
         chunk = chunk_of(piece, chunks - 1 - step if BACKWARD else step, SPEC)
         if SPEC.prefetch:
             ahead = chunk_ahead(piece, chunks - 2 - step if BACKWARD else step + 1, SPEC)
             prefetch_step(prepared, source, ahead, SPEC)
-        given = chunk
-        if SUMMARY:
-            given = Chunk(chunk.head, chunk.token, chunk.left * has_values, chunk.entry)
         if history_out is not None:
             for i in tl.static_range(SPEC.key_tiles):
                 kept, inside = state_tile(
                     history_out, chunk.entry, row, i * SPEC.key_tile, SPEC.value_dim, SPEC
                 )
                 tl.store(kept, operand(state[i], SPEC), inside)
+        given = chunk
+        if SUMMARY:  # the rows that make up F are given no values
+            given = Chunk(chunk.head, chunk.token, chunk.left * has_values, chunk.entry)
         if BACKWARD:
             state = step_backward(state, prepared, source, derrors, out, chunk, row, given, SPEC)
         else:
@@ -261,34 +287,40 @@ def join_pieces(
     length: tensor,
     SPEC: constexpr,
     BACKWARD: constexpr,
+    HEIGHT: constexpr,
+    FIRST_KEY: constexpr,
 ) -> None:
-    """Turn each border's M₀ into its true state, F M + M₀, in the order of the scan."""
-    program = tl.program_id(0) // (SPEC.value_rows // SPEC.value_tile)
-    row = tl.program_id(0) % (SPEC.value_rows // SPEC.value_tile) * SPEC.value_tile
+    """Turn each border's M₀ into its true state, F M + M₀, in the order of the scan.
+
+    A summary has HEIGHT rows, and F starts at FIRST_KEY.
+    """
+    program, row = (
+        tl.program_id(0) // SPEC.value_tiles,
+        tl.program_id(0) % SPEC.value_tiles * SPEC.value_tile,
+    )
     sequence = find_piece(program, length + 1, cu_seqlens, sequences, length, SPEC)
     count = (sequence.left - 1) // piece_size
-    HEIGHT: constexpr = SPEC.summary_rows
-    for step in range(1, count):
-        index = sequence.token // piece_size + (count - step if BACKWARD else step + 1)
-        border = index * SPEC.heads + sequence.head
-        previous = border + (SPEC.heads if BACKWARD else -SPEC.heads)
-        for column in range(0, SPEC.key_dim, SPEC.key_tile):
-            at, mask = state_tile(borders, border, row, column, HEIGHT, SPEC)
-            tile = tl.load(at, mask, other=0.0)
-            for inner in range(0, SPEC.key_dim, SPEC.key_tile):
-                state, inside = state_tile(borders, previous, row, inner, HEIGHT, SPEC)
-                transition, within = matrix_tile(
-                    borders,
-                    border,
-                    SPEC.value_rows + inner,
-                    column,
-                    HEIGHT,
-                    SPEC.key_dim,
-                    SPEC.key_tile,
-                    SPEC.key_tile,
+    if count < 2:
+        return
+    border = (
+        sequence.token // piece_size + (count if BACKWARD else 1)
+    ) * SPEC.heads + sequence.head
+    state = ()
+    for i in tl.static_range(SPEC.key_tiles):
+        at, mask = state_tile(borders, border, row, i * SPEC.key_tile, HEIGHT, SPEC)
+        state = state + (tl.load(at, mask, other=0.0),)
+    for _ in range(1, count):
+        border += -SPEC.heads if BACKWARD else SPEC.heads
+        joined = ()
+        for j in tl.static_range(SPEC.key_tiles):
+            tile = None
+            for i in tl.static_range(SPEC.key_tiles):
+                first = FIRST_KEY + i * SPEC.key_tile
+                transition, inside = state_tile(
+                    borders, border, first, j * SPEC.key_tile, HEIGHT, SPEC
                 )
-                tile = dot(
-                    tl.load(state, inside, 0.0), tl.load(transition, within, 0.0), tile, SPEC
-                )
-            tl.store(at, tile, mask)
-        tl.debug_barrier()
+                tile = dot(state[i], tl.load(transition, inside, other=0.0), tile, SPEC)
+            own, valid = state_tile(borders, border, row, j * SPEC.key_tile, HEIGHT, SPEC)
+            joined = joined + (tile + tl.load(own, valid, other=0.0),)
+            tl.store(own, joined[j], valid)
+        state = joined

@@ -18,7 +18,8 @@ INTERPRETED = constexpr(triton.knobs.runtime.interpret)
 FLOAT32_PRODUCT = constexpr("ieee" if INTERPRETED else "bf16x6")
 
 # Sizes that change from call to call must not make Triton compile again.
-kernel = triton.jit(do_not_specialize=["sequences", "length", "piece_size", "attempt"])
+SIZES = ["sequences", "length", "piece_size", "attempt"]
+kernel = triton.jit(do_not_specialize=SIZES)
 
 
 class Piece(NamedTuple):
@@ -391,3 +392,13 @@ def dot(
         if SPLIT_B:
             total = tl.dot(a, b_low, total)
         return tl.dot(a, b, total)
+
+
+@triton.jit
+def add_products(total: tensor, a: tensor, b: tensor, SPEC: constexpr) -> tensor:
+    """Add the column sums of a ∘ b to the diagonal of `total`.
+
+    Multiplying the elements would be simpler, and wrong on Hopper: if a pipelined loop feeds a load
+    both to `dot` and to other work, Triton 3.6 gives it one buffer too few and overwrites it in use.
+    """
+    return dot(a, b, total, SPEC, TURN=True)

@@ -14,6 +14,7 @@ TABLE_ROWS = 4
 class Gpu:
     multiprocessors: int
     shared_memory: int
+    hopper: bool = False
 
     @property
     def roomy(self) -> bool:
@@ -28,9 +29,13 @@ class Gpu:
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # the interpreter follows the H100
-        return Gpu(132, 227 * 1024)
+        return Gpu(132, 227 * 1024, True)
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Gpu(
+        properties.multi_processor_count,
+        properties.shared_memory_per_block_optin,
+        properties.major == 9,
+    )
 
 
 @dataclass(frozen=True)
@@ -103,12 +108,14 @@ def for_mean_prepare(spec: Spec, gpu: Gpu) -> Spec:
 @functools.cache
 def for_products(spec: Spec, gpu: Gpu) -> Spec:
     """For the kernels that multiply each chunk's tokens by its recorded states."""
-    stages = 1 if spec.float32 or not gpu.roomy else 3 if spec.value_dim > 128 else 2
+    stages = (
+        1 if spec.float32 or not gpu.roomy else 3 if spec.diagonal or spec.value_dim > 128 else 2
+    )
     return replace(square(spec), stages=stages)
 
 
 @functools.cache
-def for_mean_scan(spec: Spec, gpu: Gpu, streams: int) -> Spec:
+def for_mean_scan(spec: Spec, gpu: Gpu, streams: int, training: bool) -> Spec:
     """`streams` counts the tensors in key space that each chunk loads."""
     if spec.float32 or not gpu.roomy:
         return replace(square(spec), prefetch=True)
@@ -121,8 +128,13 @@ def for_mean_scan(spec: Spec, gpu: Gpu, streams: int) -> Spec:
         value_tile=_tile(spec.value_dim, 128 if wide else 64),
         warps=8 if wide else 4,
         stages=1 if crowded else 2,
-        prefetch=crowded,
+        prefetch=crowded or (wide and not training),
     )
+
+
+@functools.cache
+def for_join(scan: Spec) -> Spec:
+    return replace(square(scan), warps=4, stages=scan.stages if scan.key_dim <= 128 else 1)
 
 
 @functools.cache
@@ -130,3 +142,16 @@ def for_gain_scan(spec: Spec, gpu: Gpu) -> Spec:
     lean = spec.float32 or not gpu.roomy
     tile = _tile(spec.key_dim, 64 if lean or 128 < spec.key_dim <= 192 else 128)
     return replace(spec, key_tile=tile, warps=8 if tile == 128 else 4)
+
+
+def suits_gluon(spec: Spec, gpu: Gpu) -> bool:
+    """Whether `gain_hopper` can run a scan. Gluon changes with each release, so only those that
+    were tested on a GPU take it, and the interpreter has none."""
+    tested = triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret
+    return (
+        tested
+        and gpu.hopper
+        and not spec.diagonal
+        and spec.key_tiles == 1
+        and spec.key_dim % 16 == 0
+    )
