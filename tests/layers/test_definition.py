@@ -117,9 +117,8 @@ def op_arguments(monkeypatch, layer, x):
 def test_the_filter_starts_with_cautious_writes(monkeypatch):
     layer = build_layer("mom_bayesian")
     layer.rule.reset_parameters()
-    (q, _, _, process_var, obs_var, _), _ = op_arguments(
-        monkeypatch, layer, torch.zeros(2, 5, WIDTH)
-    )
+    (q, _, _), options = op_arguments(monkeypatch, layer, torch.zeros(2, 5, WIDTH))
+    process_var, obs_var = options["process_var"], options["obs_var"]
     assert q.shape[1] == 2 * 5 * 3  # only the routed rows
     assert process_var.mean().item() == pytest.approx(0.05, abs=0.002)
     assert obs_var.mean().item() == pytest.approx(2.2, abs=0.05)
@@ -132,8 +131,9 @@ def test_retnet_decays_at_fixed_rates(monkeypatch):
 
 def test_mamba2_shares_keys_and_weights_writes_by_the_step(monkeypatch):
     layer = build_layer("mamba2")
-    (_, k, _, weight), options = op_arguments(monkeypatch, layer, noise(1, 3, WIDTH))
+    (_, k, _), options = op_arguments(monkeypatch, layer, noise(1, 3, WIDTH))
     assert k.shape[2] == 1
+    weight = options["weight"]
     assert_close(options["log_decay"], -layer.dynamics.A_log.exp() * weight, torch.float32)
 
 

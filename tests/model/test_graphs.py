@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from layers.builders import assert_close
-from model.tiny import build_hybrid, tokens
+from model.tiny import build_hybrid, build_model, tokens
 
 
 def pack(length, device, first=3):
@@ -54,3 +54,15 @@ def test_a_training_step_never_waits_and_replays_from_a_cuda_graph():
     graph.replay()
     for got, expected in zip(replayed, step(), strict=True):
         assert_close(got, expected, torch.bfloat16)
+
+
+def test_the_fused_kernels_trace_to_one_graph_with_their_backward(device):
+    pytest.importorskip("triton")
+    torch.compiler.reset()
+    options = {"num_hidden_layers": 1, "num_heads": 1, "num_memories": 2, "top_k": 1}
+    model, batch = build_model("mom", device, backend="triton", **options).train(), pack(5, device)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    got = loss_and_gradients(compiled, batch)
+    model.config.backend = "chunked"
+    for part, expected in zip(got, loss_and_gradients(model, batch), strict=True):
+        assert_close(part, expected, torch.float32)

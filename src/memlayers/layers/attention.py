@@ -1,5 +1,7 @@
 """Causal softmax attention with rotary positions, for baselines and hybrids."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -45,9 +47,7 @@ class Attention(nn.Module):
         if sequences.packed:
             _check_pack(sequences, holds_state=return_state or state is not None)
         if state is not None:
-            seen = state[0].shape[2]
-            shape = (x.shape[0], self.num_heads, seen, self.head_dim)
-            check_state(state, AttentionState, [shape, shape, (x.shape[0], seen)])
+            self.check_state(state, x.shape[0])
 
         qkv = self.in_proj(sequences.clear_padding(x))
         q, k, v = qkv.unflatten(-1, (3, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4)
@@ -57,7 +57,7 @@ class Attention(nn.Module):
         positions = _positions(sequences)
         if state is not None:
             positions = positions + state.real.sum(1, keepdim=True)
-        q, k = self._rotate(q, k, positions)
+        q, k = self._rotate(q, positions), self._rotate(k, positions)
         if state is not None:
             k = torch.cat([state.keys.to(k.dtype), k], 2)
             v = torch.cat([state.values.to(v.dtype), v], 2)
@@ -73,19 +73,40 @@ class Attention(nn.Module):
         state = AttentionState(k, v.contiguous(), real) if return_state else None
         return LayerOutput(hidden, state, widen(x.new_zeros(())))
 
-    def _rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def step(
+        self, x: Tensor, state: AttentionState, residual: Tensor, column: Tensor, fused: bool
+    ) -> Tensor:
+        """`residual` plus the output for one token a sequence, [N, hidden_size].
+
+        The contiguous `state` has spare columns, which are not real. The token fills `column`.
+        """
+        qkv = self.in_proj.step(x, fused).view(len(x), 3, self.num_heads, 1, self.head_dim)
+        q, k = self._rotate(qkv[:, :2].transpose(0, 1), state.real.sum(1, keepdim=True))
+        state.keys.index_copy_(2, column, k)
+        state.values.index_copy_(2, column, qkv[:, 2])
+        state.real.index_fill_(1, column, True)
+        if fused:
+            from memlayers.ops.kernels import decoding
+
+            y = decoding.attend(q, *state)
+        else:
+            end = int(column) + 1
+            y = _attend(q, state.keys[:, :, :end], state.values[:, :, :end], state.real[:, :end])
+        return self.out_proj.step(y.flatten(1), fused, residual)
+
+    def check_state(self, state: Any, num_sequences: int) -> None:
+        seen = state[0].shape[2]
+        shape = (num_sequences, self.num_heads, seen, self.head_dim)
+        check_state(state, AttentionState, [shape, shape, (num_sequences, seen)])
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         """Turn channels (i, i + D/2) by each token's position."""
-        like = widen(q.new_zeros(()))
+        like = widen(x.new_empty(0))
         frequencies = rotary_frequencies(self.head_dim // 2, self.rotary_base, like)
         angle = positions[:, None, :, None] * frequencies
         cos, sin = angle.cos(), angle.sin()
-
-        def turn(x: Tensor) -> Tensor:
-            first, second = x.chunk(2, -1)
-            turned = [first * cos - second * sin, first * sin + second * cos]
-            return torch.cat(turned, -1).to(x.dtype)
-
-        return turn(q), turn(k)
+        first, second = x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(x.dtype)
 
 
 def _check_pack(sequences: Sequences, holds_state: bool) -> None:

@@ -1,4 +1,6 @@
-"""The short causal convolution, over packed rows."""
+"""From projections to q, k and v: the short causal convolution, SiLU and unit length."""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -7,43 +9,74 @@ from torch import Tensor, nn
 from memlayers.layers.linear import widen
 from memlayers.layers.routing import Segments
 
+UNIT_EPS = 1e-6  # under the root of a query's or key's norm, as in the published models
+
 
 class ShortConvolution(nn.Module):
-    """Each channel mixes its last few inputs, and never looks past its segment's start."""
+    """Each channel mixes its last few inputs, and never looks past its segment's start.
+
+    A `history`, [segments, size − 1, C], holds the inputs that came before each segment.
+    """
 
     def __init__(self, channels: int, size: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(channels, size))  # the newest input's tap is last
+        self.reach = size - 1
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         bound = self.weight.shape[1] ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
 
-    def forward(
-        self, x: Tensor, segments: Segments, history: Tensor | None, return_state: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """Convolve [rows, C]. `history`, [segments, size − 1, C], is what came before each."""
-        rows, reach = x.shape[0], self.weight.shape[1] - 1
+    def forward(self, x: Tensor, segments: Segments, history: Tensor | None) -> Tensor:
+        """Convolve [rows, C]."""
+        rows, reach, segment = x.shape[0], self.reach, segments.segment
         taps = widen(self.weight).T.contiguous().unbind()
         padded = F.pad(x, (0, 0, reach, 0))
-
-        def or_history(inputs: Tensor, segment: Tensor, time: Tensor) -> Tensor:
-            """`inputs`, except where `time` falls before the segment's start."""
-            if history is None:
-                return torch.where(time[..., None] >= 0, inputs, 0)
-            earlier = history[segment, (reach + time).clamp(max=reach - 1)].to(x.dtype)
-            return torch.where(time[..., None] >= 0, inputs, earlier)
-
-        borders = segments.cu_seqlens.long()
-        time = torch.arange(rows, device=x.device) - borders[segments.segment]
+        time = torch.arange(rows, device=x.device) - segments.cu_seqlens[segment]
         y = x * taps[reach]
         for tap in range(reach):
-            shifted = or_history(padded[tap : tap + rows], segments.segment, time + tap - reach)
+            shifted = _or_history(padded[tap : tap + rows], history, segment, time + tap - reach)
             y.addcmul_(shifted, taps[tap])  # in place, or autocast would save float32 copies
+        return y.to(x.dtype)
 
-        if not return_state:
-            return y.to(x.dtype), None
-        last = borders[1:, None] + torch.arange(reach, device=x.device)
-        segment = torch.arange(last.shape[0], device=x.device)[:, None]
-        return y.to(x.dtype), or_history(padded[last], segment, last - reach - borders[:-1, None])
+    def next_history(
+        self, inputs_of: Callable[[Tensor], Tensor], segments: Segments, history: Tensor | None
+    ) -> Tensor:
+        """The history after these rows, whose inputs `inputs_of` looks up."""
+        borders = segments.cu_seqlens
+        last = borders[1:, None] + torch.arange(-self.reach, 0, device=borders.device)
+        segment = torch.arange(last.shape[0], device=borders.device)[:, None]
+        return _or_history(
+            inputs_of(last.clamp(min=0)), history, segment, last - borders[:-1, None]
+        )
+
+    def step(self, x: Tensor, history: Tensor, slots: Tensor | None) -> Tensor:
+        """Convolve one input for each of `slots`, and move their histories on in place."""
+        chosen = slice(None) if slots is None else slots
+        window = torch.cat([history[chosen], x[:, None]], 1)
+        history[chosen] = window[:, 1:].to(history.dtype)
+        return (window * widen(self.weight).T).sum(1).to(x.dtype)
+
+
+def _or_history(inputs: Tensor, history: Tensor | None, segment: Tensor, time: Tensor) -> Tensor:
+    """`inputs`, except where `time` falls before the segment's start."""
+    if history is None:
+        return torch.where(time[..., None] >= 0, inputs, 0)
+    earlier = history[segment, history.shape[1] + time.clamp(max=-1)].to(inputs.dtype)
+    return torch.where(time[..., None] >= 0, inputs, earlier)
+
+
+def activate(qkv: Tensor, heads: list[int]) -> tuple[Tensor, ...]:
+    """Split [rows, C] into heads. `heads` has their number and size for keys, then for values."""
+    keys, values = heads[:2], heads[2:]
+    q, k, v = F.silu(qkv).split([keys[0] * keys[1]] * 2 + [values[0] * values[1]], -1)
+    q, k = _unit(q.unflatten(-1, keys), keys[1] ** -0.5), _unit(k.unflatten(-1, keys), 1.0)
+    return q, k, v.unflatten(-1, values)
+
+
+def _unit(x: Tensor, length: float) -> Tensor:
+    """Scale each head's vector to `length`."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=dtype)
+    return (x * (length * (norm.square() + UNIT_EPS).rsqrt())).to(x.dtype)

@@ -4,10 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from memlayers.ops import resolve_backend
+
 INIT_STD = 0.02
 # Fused outputs are padded to a multiple of this, so that each row starts where tensor cores and
 # vector loads need it to. The padding's weights are stored, and never read.
 ALIGNMENT = 16
+FEW_ROWS = 2  # up to here, reading the weights once a row beats a matrix product
+
+
+def uses_kernels(backend: str, x: Tensor, key_dim: int = 0) -> bool:
+    """Whether to take the fused forms. They go with the ops' Triton back end."""
+    return resolve_backend(backend, x.device, x.dtype, key_dim) == "triton" and x.numel() > 0
 
 
 def widen(x: Tensor) -> Tensor:
@@ -23,6 +31,14 @@ class Linear(nn.Linear):
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=INIT_STD)
+
+    def step(self, x: Tensor, fused: bool, residual: Tensor | None = None) -> Tensor:
+        """Project one token a sequence, and add `residual`, which may be overwritten."""
+        if fused and len(x) <= FEW_ROWS:
+            from memlayers.ops.kernels import decoding
+
+            return decoding.project(x, self.weight, residual=residual)
+        return x @ self.weight.T if residual is None else residual.addmm_(x, self.weight.T)
 
 
 class Parts:
@@ -58,6 +74,18 @@ class GroupedLinear(nn.Module):
         if x.shape[0] == 0 or (x.is_cpu and not torch.compiler.is_compiling()):
             return _product_by_slabs(x, weight, borders)
         return _product_by_tiles(x, weight, borders)
+
+    def step(self, x: Tensor, slots: Tensor, fused: bool) -> Tensor:
+        """Project row n of N by group g, for each number g · N + n in its row of `slots`."""
+        if fused and len(x) <= FEW_ROWS:
+            from memlayers.ops.kernels import decoding
+
+            return decoding.project(x, self.weight, slots=slots)
+        if x.is_cpu and len(x) == 1:
+            return torch.cat([x @ self.weight[group].T for group in slots[0].tolist()])
+        # A batch needs most groups, and reading their weights is all that costs time.
+        by_all = torch.bmm(x.expand(len(self.weight), -1, -1), self.weight.mT)
+        return by_all.flatten(0, 1).index_select(0, slots.flatten())
 
 
 def _has_grouped_kernel(x: Tensor) -> bool:

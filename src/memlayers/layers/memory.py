@@ -3,19 +3,17 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memlayers import ops
 from memlayers.layers.config import LayerConfig
-from memlayers.layers.convolution import ShortConvolution
-from memlayers.layers.linear import GroupedLinear, Linear, Parts, widen
-from memlayers.layers.recurrence import Dynamics, WriteRule
+from memlayers.layers.convolution import UNIT_EPS, ShortConvolution, activate
+from memlayers.layers.linear import GroupedLinear, Linear, Parts, uses_kernels, widen
+from memlayers.layers.norm import GatedNorm
+from memlayers.layers.recurrence import Dynamics, WriteRule, step_controls
 from memlayers.layers.routing import Router, Segments, balance_loss
 from memlayers.layers.sequences import Sequences, check_hidden
 from memlayers.layers.state import LayerOutput, MemoryState, check_state
-
-UNIT_EPS = 1e-6  # under the root of a query's or key's norm, as in the published models
 
 
 class MemoryLayer(nn.Module):
@@ -27,6 +25,7 @@ class MemoryLayer(nn.Module):
         self.dynamics, self.rule = Dynamics(config), WriteRule(config)
         keys, values = config.key_heads * config.head_dim, config.num_heads * config.value_dim
         self.qkv_widths = [keys, keys, values]
+        self.heads = [config.key_heads, config.head_dim, config.num_heads, config.value_dim]
 
         # The order of these parts is a stored format. What one convolution reads lies together.
         controls = self.dynamics.widths | self.rule.widths
@@ -88,28 +87,44 @@ class MemoryLayer(nn.Module):
         if sequences is None:
             sequences = Sequences.of(x, attention_mask, cu_seqlens, position_ids)
         if state is not None:
-            check_state(state, MemoryState, self._state_shapes(sequences.total))
+            self.check_state(state, sequences.total)
 
-        batch_shape = x.shape[:2]
+        batch_shape, backend = x.shape[:2], backend or self.backend
+        fused = uses_kernels(backend, x, config.head_dim)
         x = sequences.clear_padding(x).flatten(0, 1)
+        by_token = self.in_proj(x)  # first, so that a GPU has work while the host sorts the rows
         route = self.router(x) if config.routed else None
-        segments = Segments.of(sequences, route, config.total_memories)
-        gate, parts = self._project(x, segments, sequences)
+        segments, by_row = Segments.of(sequences, route, config.total_memories), None
+        if config.routed:
+            starts = segments.cu_seqlens[:-1].view(-1, sequences.total)[:, 0]
+            by_row = self.memory_proj(segments.to_rows(x.to(by_token.dtype), fused), starts)
+        mean, cov, history = _by_segment(state)
+        qkv, parts = self._convolve(by_token, by_row, segments, history, fused)
+        gate = parts.pop("gate")
+        if route is None:
+            parts = {name: segments.to_rows(part) for name, part in parts.items()}
 
-        options: dict[str, Any] = {"backend": backend or self.backend}
-        if diagnostics:
-            options["diagnostics"] = True
+        options: dict[str, Any] = {"backend": backend, "return_state": return_state}
+        options["state"] = None if mean is None else ops.State(mean, cov)
+        if config.rule == "bayesian":
+            options |= {"prior_var": config.prior_var, "diagnostics": diagnostics}
         # Whole rows go to the op as a batch, which is cheaper than a pack.
         if sequences.are_rows and route is None:
             shape = tuple(batch_shape)
         else:
             shape, options["cu_seqlens"] = (1, segments.segment.shape[0]), segments.cu_seqlens
-        y, state, report = self._recur(parts, segments, shape, state, return_state, options)
+        y, final, report = self._recur(qkv, parts, shape, options)
 
-        y = segments.to_tokens(y.flatten(0, 1))
-        y = y.squeeze(1) if route is None else (y * route.weights[..., None, None]).sum(1)
-        hidden = self.out_proj(self.out_norm(y, gate)).unflatten(0, batch_shape)
+        weights = None if route is None else route.weights
+        y = self.out_norm(y.flatten(0, 1), gate, weights, segments.inverse, fused)
+        hidden = self.out_proj(y).unflatten(0, batch_shape)
 
+        state = None
+        if return_state:
+            history = self._next_history(by_token, by_row, segments, history)
+            lead = (config.total_memories, sequences.total)
+            held = [None if part is None else part.unflatten(0, lead) for part in (*final, history)]
+            state = MemoryState._make(held)
         if report is not None:
             slots = (segments.to_tokens(part.flatten(0, 1)) for part in report)
             per_token = (part if config.routed else part.squeeze(1) for part in slots)
@@ -122,80 +137,111 @@ class MemoryLayer(nn.Module):
             hidden, state, balance_loss(route, segments, sequences), memories, report
         )
 
-    def _project(
-        self, x: Tensor, segments: Segments, sequences: Sequences
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Each token's output gate, and each row's inputs to the recurrence."""
-        parts = self.in_parts.split(self.in_proj(x))
-        gate = parts.pop("gate")
-        parts = {name: segments.to_rows(part) for name, part in parts.items()}
-        if self.config.routed:
-            starts = segments.cu_seqlens[:-1].view(-1, sequences.total)[:, 0]
-            rows = segments.to_rows(x.to(gate.dtype))  # autocast's type, if it is on
-            parts |= self.memory_parts.split(self.memory_proj(rows, starts))
-            parts["qkv"] = torch.cat([parts.pop("q"), parts.pop("kv")], -1)
-        return gate, parts
+    def step(
+        self, x: Tensor, state: MemoryState, residual: Tensor, backend: str, fused: bool
+    ) -> Tensor:
+        """`residual` plus the output for one token a sequence, [N, hidden_size].
+
+        The contiguous `state` changes in place, and only in the memories that a token visits.
+        """
+        config, keys = self.config, self.qkv_widths[0]
+        by_token = self.in_proj.step(x, fused)
+        parts, kv, slots, weights = self.in_parts.split(by_token), by_token[:, keys:], None, None
+        if config.routed:
+            slots, weights = self.router.step(x, fused)
+            kv, slots = self.memory_proj.step(x, slots, fused), slots.flatten()
+            parts |= self.memory_parts.split(kv)
+        mean, cov, history = _by_segment(state)
+        if fused and config.conv_size:
+            from memlayers.ops.kernels.decoding import convolve
+
+            qkv = convolve(by_token, kv, self.conv.weight, history, slots, self.heads, UNIT_EPS)
+        else:
+            joined = parts.get("qkv")
+            if joined is None:
+                joined = torch.cat(
+                    [parts["q"].repeat_interleave(len(kv) // len(x), 0), parts["kv"]], 1
+                )
+            if config.conv_size:
+                joined = self.conv.step(joined, history, slots)
+            qkv = activate(joined, self.heads)
+        q, k, v = (part[:, None] for part in qkv)
+        controls = step_controls(self.dynamics, self.rule, parts, v, fused)
+        y = ops.step(config.rule, q, k, v, ops.State(mean, cov), slots, backend=backend, **controls)
+        y = self.out_norm(y.squeeze(1), parts["gate"], weights, None, fused)
+        return self.out_proj.step(y, fused, residual)
+
+    def _convolve(
+        self,
+        by_token: Tensor,
+        by_row: Tensor | None,
+        segments: Segments,
+        history: Tensor | None,
+        fused: bool,
+    ) -> tuple[Any, dict[str, Tensor]]:
+        """Each row's q, k and v, and the other parts of the two projections."""
+        layouts = [self.in_parts] if by_row is None else [self.in_parts, self.memory_parts]
+        trains_history = history is not None and history.requires_grad
+        if fused and self.config.conv_size and not trains_history:
+            from memlayers.ops.kernels.convolution import Convolve
+
+            taps = self.conv.weight.T.contiguous()
+            history = None if history is None else history.contiguous()
+            order = segments.token, segments.segment, segments.cu_seqlens, segments.inverse
+            shapes = self.heads, [layout.widths for layout in layouts]
+            outputs = Convolve.apply(by_token, by_row, taps, history, *order, *shapes, UNIT_EPS)
+            names = [name for layout in layouts for name in (*layout.names[1:], None)]
+            others = zip(names, outputs[3:], strict=True)
+            return outputs[:3], {name: part for name, part in others if name is not None}
+
+        parts = self.in_parts.split(by_token)
+        qkv = segments.to_rows(parts.pop(self.in_parts.names[0]))
+        if by_row is not None:
+            parts |= self.memory_parts.split(by_row)
+            qkv = torch.cat([qkv, parts.pop("kv")], -1)
+        if self.config.conv_size:
+            qkv = self.conv(qkv, segments, history)
+        return activate(qkv, self.heads), parts
+
+    def _next_history(
+        self, by_token: Tensor, by_row: Tensor | None, segments: Segments, history: Tensor | None
+    ) -> Tensor | None:
+        def inputs_of(row: Tensor) -> Tensor:
+            if by_token.shape[0] == 0:
+                return by_token.new_zeros(*row.shape, sum(self.qkv_widths))
+            token = row if segments.token is None else segments.token[row]
+            inputs = by_token[token, : self.in_parts.widths[0]]
+            if by_row is None:
+                return inputs
+            return torch.cat([inputs, by_row[row, : self.memory_parts.widths[0]]], -1)
+
+        if not self.config.conv_size:
+            return None
+        return self.conv.next_history(inputs_of, segments, history)
 
     def _recur(
-        self,
-        parts: dict[str, Tensor],
-        segments: Segments,
-        shape: tuple[int, ...],
-        state: MemoryState | None,
-        return_state: bool,
-        options: dict[str, Any],
-    ) -> tuple[Tensor, MemoryState | None, Any]:
-        """One convolution and one op over all segments. The op sees the rows as `shape`."""
-        config, qkv, history = self.config, parts.pop("qkv"), None
-        if state is not None:
-            mean, cov, history = (None if part is None else part.flatten(0, 1) for part in state)
-            assert mean is not None
-            options = options | {"state": ops.State(mean, cov)}
-        if config.conv_size:
-            qkv, history = self.conv(qkv, segments, history, return_state)
-
-        q, k, v = F.silu(qkv).unflatten(0, shape).split(self.qkv_widths, -1)
-        q = _unit(q.unflatten(-1, (config.key_heads, config.head_dim)), config.head_dim**-0.5)
-        k = _unit(k.unflatten(-1, (config.key_heads, config.head_dim)), 1.0)
-        v = v.unflatten(-1, (config.num_heads, config.value_dim))
+        self, qkv: Any, parts: dict[str, Tensor], shape: tuple[int, ...], options: dict[str, Any]
+    ) -> tuple[Tensor, Any, Any]:
+        """One op over all segments, which sees the rows as `shape`."""
+        q, k, v = (part.unflatten(0, shape) for part in qkv)
         parts = {name: part.unflatten(0, shape) for name, part in parts.items()}
         dynamics, step = self.dynamics(parts, v)
-        y, final, *report = self.rule(
-            [q, k, v], parts, step, return_state=return_state, **dynamics, **options
-        )
+        op = getattr(ops, self.config.rule)
+        y, final, *report = op(q, k, v, **self.rule(parts, step), **dynamics, **options)
+        return y, final, report[0] if report else None
 
-        state = None
-        if return_state:
-            by_memory = (config.total_memories, final.mean.shape[0] // config.total_memories)
-            cov, history = (
-                None if part is None else part.unflatten(0, by_memory)
-                for part in (final.cov, history)
-            )
-            state = MemoryState(final.mean.unflatten(0, by_memory), cov, history)
-        return y, state, report[0] if report else None
-
-    def _state_shapes(self, num_sequences: int) -> list[tuple[int, ...] | None]:
+    def check_state(self, state: object, num_sequences: int) -> None:
         config = self.config
         lead, dim = (config.total_memories, num_sequences), config.head_dim
         cov = (*lead, config.num_heads, config.noise_groups, dim, dim)
-        return [
+        shapes: list[tuple[int, ...] | None] = [
             (*lead, config.num_heads, dim, config.value_dim),
             cov if config.rule == "bayesian" else None,
             (*lead, config.conv_size - 1, sum(self.qkv_widths)) if config.conv_size else None,
         ]
+        check_state(state, MemoryState, shapes)
 
 
-class GatedNorm(nn.RMSNorm):
-    """Normalises each head's read, then gates it."""
-
-    def forward(self, y: Tensor, gate: Tensor) -> Tensor:  # type: ignore[override]
-        y = widen(y)
-        y = F.rms_norm(y, self.normalized_shape, self.weight.to(y.dtype), self.eps)
-        return (y.flatten(-2) * F.silu(widen(gate))).to(gate.dtype)
-
-
-def _unit(x: Tensor, length: float) -> Tensor:
-    """Scale each head's vector to `length`."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=dtype)
-    return (x * (length * (norm.square() + UNIT_EPS).rsqrt())).to(x.dtype)
+def _by_segment(state: MemoryState | None) -> list[Any]:
+    """The mean, the covariance and the convolution's history, each [E · N, ...] or None."""
+    return [None if part is None else part.flatten(0, 1) for part in state or (None,) * 3]

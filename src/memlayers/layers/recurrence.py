@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from memlayers import ops
 from memlayers.layers.config import LayerConfig
 from memlayers.layers.linear import Linear, widen
 
@@ -80,7 +79,7 @@ def rotary_frequencies(pairs: int, base: float, like: Tensor) -> Tensor:
 
 
 class WriteRule(nn.Module):
-    """w and e of M = M̄ + w eᵀ. Runs the op."""
+    """w and e of M = M̄ + w eᵀ."""
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
@@ -100,20 +99,48 @@ class WriteRule(nn.Module):
             nn.init.constant_(self.write_bias, WRITE_BIAS)
             nn.init.constant_(self.noise_bias, NOISE_BIAS)
 
-    def forward(
-        self, qkv: list[Tensor], parts: dict[str, Tensor], step: Tensor | None, **common: Any
-    ) -> tuple[Any, ...]:
-        config, (q, k, v) = self.config, qkv
+    def forward(self, parts: dict[str, Tensor], step: Tensor | None) -> dict[str, Any]:
+        """The rule's own arguments to its op."""
+        config = self.config
         if config.rule == "additive":
-            return ops.additive(q, k, v, step if config.step_weight else None, **common)
+            return self.arguments(step)
         write = widen(parts["write"])
         if config.rule == "delta":
-            return ops.delta(q, k, v, write.sigmoid(), **common)
+            return self.arguments(write.sigmoid())
 
         # With unit keys and no carry, r² = ℓ² exp(−b) is the delta rule at the rate sigmoid(b).
         process_var = MIN_PROCESS_VAR + F.softplus(widen(parts["noise"]) + self.noise_bias)
         write = (write + self.write_bias).clamp(-MAX_WRITE_LOGIT, MAX_WRITE_LOGIT)
         obs_var = process_var[..., None] * (-write).exp().unflatten(-1, (config.num_heads, -1))
+        return self.arguments(None, process_var, obs_var)
+
+    def arguments(
+        self, strength: Tensor | None, process_var: Any = None, obs_var: Any = None
+    ) -> dict[str, Any]:
+        config = self.config
+        if config.rule == "additive":
+            return {"weight": strength if config.step_weight else None}
+        if config.rule == "delta":
+            return {"rate": strength}
+        noises = {"process_var": process_var, "obs_var": obs_var}
         if config.carry < 1:
-            common["log_carry"] = math.log(config.carry) if config.carry else -math.inf
-        return ops.bayesian(q, k, v, process_var, obs_var, config.prior_var, **common)
+            noises["log_carry"] = math.log(config.carry) if config.carry else -math.inf
+        return noises
+
+
+def step_controls(
+    dynamics: Dynamics, rule: WriteRule, parts: dict[str, Tensor], v: Tensor, fused: bool
+) -> dict[str, Any]:
+    """Both modules' arguments to `ops.step`, from projections [rows, width]."""
+    if not fused or dynamics.kind != "scalar":
+        parts = {name: part[:, None] for name, part in parts.items()}
+        decay, step = dynamics(parts, v)
+        return decay | rule(parts, step)
+    from memlayers.ops.kernels import decoding
+
+    biases = (rule.write_bias, rule.noise_bias) if "noise" in parts else (None, None)
+    parameters, groups = (dynamics.A_log, dynamics.dt_bias, *biases), rule.config.noise_groups
+    groups = groups if "noise" in parts else 1
+    limits = MIN_PROCESS_VAR, MAX_WRITE_LOGIT
+    log_decay, *writing = decoding.controls(parts, parameters, groups, *limits)
+    return {"log_decay": log_decay} | rule.arguments(*writing)

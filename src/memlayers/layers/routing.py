@@ -32,11 +32,12 @@ class Segments(NamedTuple):
     slots: int
     order: Tensor | None  # [rows], each row's place in [tokens, slots]; None if nothing moves
     inverse: Tensor | None
+    token: Tensor | None  # [rows], each row's token
 
     @classmethod
     def of(cls, sequences: Sequences, route: Route | None, total_memories: int) -> "Segments":
         segment, total = sequences.ids.flatten(), total_memories * sequences.total
-        slots, order, inverse = 1, None, None
+        slots, order, inverse, token = 1, None, None, None
         if route is not None:
             slots = route.memories.shape[1]
             segment = route.memories * sequences.total + segment[:, None]
@@ -45,21 +46,21 @@ class Segments(NamedTuple):
             # A radix sort takes half as long on 32-bit keys.
             segment, order = segment.int().sort(stable=True)
             places = torch.arange(order.shape[0], device=order.device)
-            inverse = torch.empty_like(order).scatter(0, order, places)
+            inverse, token = torch.empty_like(order).scatter_(0, order, places), order // slots
         starts = torch.arange(total + 1, device=segment.device, dtype=segment.dtype)
         cu_seqlens = torch.searchsorted(segment.contiguous(), starts, out_int32=True)
-        return cls(cu_seqlens, segment.clamp(max=total - 1), slots, order, inverse)
+        return cls(cu_seqlens, segment.clamp(max=total - 1), slots, order, inverse, token)
 
-    def to_rows(self, x: Tensor) -> Tensor:
+    def to_rows(self, x: Tensor, fused: bool = False) -> Tensor:
         """[tokens, ...] to [rows, ...]."""
         if self.order is None:
             return x
-        return _Shuffle.apply(x, self.order // self.slots, self.inverse, self.slots)
+        return _Shuffle.apply(x, self.token, self.inverse, self.slots, fused)
 
     def to_tokens(self, x: Tensor) -> Tensor:
         """[rows, ...] to [tokens, slots, ...]."""
         if self.order is not None:
-            x = _Shuffle.apply(x, self.inverse, self.order, 1)
+            x = _Shuffle.apply(x, self.inverse, self.order, 1, False)
         return x.unflatten(0, (x.shape[0] // self.slots, self.slots))
 
 
@@ -70,17 +71,23 @@ class _Shuffle(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor, inverse: Tensor, copies: int) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, index: Tensor, inverse: Tensor, copies: int, fused: bool
+    ) -> Tensor:
         ctx.save_for_backward(inverse)
-        ctx.copies = copies
+        ctx.copies, ctx.fused = copies, fused
         return x.index_select(0, index)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.fused:
+            from memlayers.ops.kernels.convolution import sum_rows
+
+            return *sum_rows(grad, ctx.saved_tensors[0], ctx.copies), None, None, None, None
         grad = grad.index_select(0, ctx.saved_tensors[0])
         if ctx.copies > 1:
             grad = grad.unflatten(0, (grad.shape[0] // ctx.copies, ctx.copies)).sum(1)
-        return grad, None, None, None
+        return grad, None, None, None, None
 
 
 class Router(nn.Module):
@@ -106,6 +113,15 @@ class Router(nn.Module):
             memories = F.pad(memories, (0, 1), value=self.config.num_memories)
             weights = F.pad(weights, (0, 1), value=1.0)
         return Route(logits.softmax(-1), memories, weights)
+
+    def step(self, x: Tensor, fused: bool) -> tuple[Tensor, Tensor]:
+        """For one token of each of N sequences: its segments e · N + n, and their weights."""
+        if fused:
+            from memlayers.ops.kernels import decoding
+
+            return decoding.route(x, self.weight, self.config.top_k, self.config.shared_memory)
+        _, memories, weights = self(x)
+        return memories * len(x) + torch.arange(len(x), device=x.device)[:, None], weights
 
 
 def balance_loss(route: Route, segments: Segments, sequences: Sequences) -> Tensor:

@@ -6,6 +6,7 @@ from memlayers.model.cache import MemoryCache
 from memlayers.model.causal_lm import CausalLMOutput, MemoryForCausalLM
 from memlayers.model.config import PRESETS, SIZES, MemoryConfig
 from memlayers.model.decoder import MemoryModel
+from memlayers.model.stepper import Stepper
 
 __all__ = [
     "PRESETS",
@@ -15,6 +16,7 @@ __all__ = [
     "MemoryConfig",
     "MemoryForCausalLM",
     "MemoryModel",
+    "Stepper",
 ]
 
 AutoConfig.register(MemoryConfig.model_type, MemoryConfig)

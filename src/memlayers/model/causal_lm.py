@@ -11,12 +11,15 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
 from memlayers.layers import Sequences
-from memlayers.layers.linear import Linear, widen
+from memlayers.layers.linear import Linear, uses_kernels, widen
 from memlayers.model.cache import CACHE_NAME, MemoryCache, given_cache
 from memlayers.model.config import MemoryConfig
 from memlayers.model.decoder import MemoryModel, MemoryPreTrainedModel
+from memlayers.model.stepper import Stepper
 
 IGNORE = -100
+PREFILL_TOKENS = 16384  # over the whole batch, in each piece of a long prompt
+SHORTEST_PIECE = 64
 
 
 @dataclass
@@ -52,6 +55,7 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
         logits_to_keep: int = 0,
         num_items_in_batch: Tensor | int | None = None,
         cache: MemoryCache | None = None,
+        stepper: Stepper | None = None,
     ) -> CausalLMOutput:
         """Predict each next token.
 
@@ -66,7 +70,11 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
             num_items_in_batch: The targets in a whole accumulated batch. The losses are then this
                 call's share of that batch's.
             cache: Another name for `past_key_values`.
+            stepper: Takes the one token in `input_ids`. `generate` passes it, and nothing else.
         """
+        if stepper is not None and input_ids is not None:
+            stepped: dict[str, Any] = {"logits": stepper(input_ids.squeeze(1))[:, None]}
+            return CausalLMOutput(**stepped | {CACHE_NAME: stepper.cache})
         cache = given_cache(cache, past_key_values)
         if labels is not None and use_cache is None and cache is None:
             use_cache = False
@@ -94,7 +102,7 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
                 num_items_in_batch = count.clamp(min=1)
             else:
                 balance_loss = balance_loss * count / num_items_in_batch
-            total = F.cross_entropy(widen(logits).flatten(0, 1), targets, reduction="sum")
+            total = _total_cross_entropy(logits.flatten(0, 1), targets, self.config.backend)
             lm_loss = total / num_items_in_batch
             loss = lm_loss + self.config.balance_weight * balance_loss
         return CausalLMOutput(
@@ -114,9 +122,13 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
         cache = given_cache(
             model_kwargs.pop("cache", None), model_kwargs.pop("past_key_values", None)
         )
+        model_kwargs.pop("position_ids", None)  # unused, and they would grow with every token
+        held = MemoryCache() if cache is None else cache
+        if generation_config.use_cache:
+            model_kwargs[CACHE_NAME] = held
+            if Stepper.suits(self):
+                model_kwargs["stepper"] = Stepper(self, held)
         if cache is None:
-            if generation_config.use_cache:
-                model_kwargs[CACHE_NAME] = MemoryCache()
             return
         # Either would have `generate` feed the cached tokens in again.
         if cache.states and (
@@ -130,6 +142,7 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
 
     def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
         cache, new_tokens = kwargs.get(CACHE_NAME), kwargs.get("next_sequence_length")
+        stepper = kwargs.pop("stepper", None)
         if isinstance(cache, MemoryCache) and cache.states:
             if new_tokens is not None and new_tokens <= 0:
                 raise ValueError(
@@ -140,9 +153,35 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
             repeats, remainder = divmod(input_ids.shape[0], cache.batch_size)
             if repeats > 1 and not remainder:
                 cache.batch_repeat_interleave(repeats)
+            decoding = new_tokens == 1 and not kwargs.get("is_first_iteration")
+            stepping = decoding and stepper is not None and stepper.cache is cache
+            if stepping and not kwargs.get("output_hidden_states"):
+                return {"input_ids": input_ids[:, -1:], "stepper": stepper}
         inputs = super().prepare_inputs_for_generation(input_ids, *args, **kwargs)  # type: ignore[misc]
         inputs.pop("position_ids", None)  # they never restart here, and finding that out is a wait
+        if inputs.get("logits_to_keep") == 1 and not inputs.get("output_hidden_states"):
+            self._read_all_but_the_last_piece(inputs)
         return inputs
+
+    def _read_all_but_the_last_piece(self, inputs: dict[str, Any]) -> None:
+        """Move a long prompt into the cache piece by piece, so that memory stays bounded."""
+        name = "input_ids" if inputs.get("inputs_embeds") is None else "inputs_embeds"
+        cache, mask, prompt = inputs.get(CACHE_NAME), inputs.get("attention_mask"), inputs[name]
+        size = max(PREFILL_TOKENS // len(prompt), SHORTEST_PIECE)
+        if cache is None or not inputs.get("use_cache") or prompt.shape[1] <= size:
+            return
+        *pieces, inputs[name] = prompt.split(size, 1)
+        for piece in pieces:
+            piece_mask = None if mask is None else mask[:, : cache.seen_tokens + size]
+            self.model(**{name: piece.to(self.device)}, attention_mask=piece_mask, cache=cache)
+
+
+def _total_cross_entropy(logits: Tensor, targets: Tensor, backend: str) -> Tensor:
+    if uses_kernels(backend, logits):
+        from memlayers.ops.kernels.loss import TotalCrossEntropy
+
+        return TotalCrossEntropy.apply(logits.contiguous(), targets.contiguous())
+    return F.cross_entropy(widen(logits), targets, reduction="sum")
 
 
 def _next_tokens(labels: Tensor, sequences: Sequences) -> Tensor:

@@ -12,7 +12,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
 from memlayers.layers import Attention, MemoryLayer, Sequences
-from memlayers.layers.linear import INIT_STD, Linear
+from memlayers.layers.linear import FEW_ROWS, INIT_STD, Linear, uses_kernels
+from memlayers.layers.norm import Norm
 from memlayers.layers.state import State
 from memlayers.model.cache import CACHE_NAME, MemoryCache, given_cache
 from memlayers.model.config import ATTENTION, MemoryConfig
@@ -32,9 +33,27 @@ class MLP(nn.Module):
         self.in_proj = Linear(config.hidden_size, 2 * config.intermediate_size)  # gate, then up
         self.out_proj = Linear(config.intermediate_size, config.hidden_size)
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.in_proj(x).chunk(2, -1)
-        return self.out_proj(F.silu(gate) * up)
+    def forward(self, x: Tensor, fused: bool = False) -> Tensor:
+        return self.out_proj(_swiglu(self.in_proj(x), fused))
+
+    def step(self, x: Tensor, norm: Norm, fused: bool) -> Tensor:
+        """x plus the output for its norm. x may be overwritten."""
+        if fused and len(x) <= FEW_ROWS:
+            from memlayers.ops.kernels import decoding
+
+            hidden = decoding.project(x, self.in_proj.weight, norm=norm, gated=True)
+        else:
+            hidden = _swiglu(self.in_proj(norm(x, fused)), fused)
+        return self.out_proj.step(hidden, fused, residual=x)
+
+
+def _swiglu(x: Tensor, fused: bool) -> Tensor:
+    if fused:
+        from memlayers.ops.kernels.swiglu import SwiGLU
+
+        return SwiGLU.apply(x.contiguous())
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
 
 
 class Block(GradientCheckpointingLayer):
@@ -42,7 +61,7 @@ class Block(GradientCheckpointingLayer):
 
     def __init__(self, config: MemoryConfig, mixer: str) -> None:
         super().__init__()
-        self.mixer_norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.mixer_norm = Norm(config.hidden_size, config.norm_eps)
         self.mixer: MemoryLayer | Attention
         if mixer == ATTENTION:
             assert config.attention_head_dim is not None
@@ -51,18 +70,27 @@ class Block(GradientCheckpointingLayer):
             )
         else:
             self.mixer = MemoryLayer(config.layer_config(mixer))
-        self.mlp_norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp_norm = Norm(config.hidden_size, config.norm_eps)
         self.mlp = MLP(config)
 
     def forward(
         self, x: Tensor, state: State | None, sequences: Sequences, return_state: bool, backend: str
     ) -> tuple[Tensor, Tensor, State | None]:
         options = {"backend": backend} if isinstance(self.mixer, MemoryLayer) else {}
-        mixed = self.mixer(
-            self.mixer_norm(x), state, sequences=sequences, return_state=return_state, **options
-        )
+        fused = uses_kernels(backend, x)
+        normed = self.mixer_norm(x, fused)
+        mixed = self.mixer(normed, state, sequences=sequences, return_state=return_state, **options)
         x = x + mixed.hidden
-        return x + self.mlp(self.mlp_norm(x)), mixed.balance_loss, mixed.state
+        return x + self.mlp(self.mlp_norm(x, fused), fused), mixed.balance_loss, mixed.state
+
+    def step(self, x: Tensor, state: Any, column: Tensor, backend: str, fused: bool) -> Tensor:
+        """One token a sequence, for a `Stepper`. Both x and the state may be overwritten."""
+        normed = self.mixer_norm(x, fused)
+        if isinstance(self.mixer, MemoryLayer):
+            x = self.mixer.step(normed, state, x, backend, fused)
+        else:
+            x = self.mixer.step(normed, state, x, column, fused)
+        return self.mlp.step(x, self.mlp_norm, fused)
 
 
 class MemoryPreTrainedModel(PreTrainedModel):
@@ -96,7 +124,7 @@ class MemoryModel(MemoryPreTrainedModel):
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Block(config, mixer) for mixer in config.mixers)
-        self.norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.norm = Norm(config.hidden_size, config.norm_eps)
         self.routed_layers = sum(
             mixer != ATTENTION and config.layer_config(mixer).routed for mixer in config.mixers
         )
@@ -116,7 +144,7 @@ class MemoryModel(MemoryPreTrainedModel):
         cache: MemoryCache | None = None,
     ) -> DecoderOutput:
         x, cache = self._embed(input_ids, inputs_embeds), given_cache(cache, past_key_values)
-        states = self._states(cache)
+        states = self.states_of(cache)
         seen = 0 if cache is None else cache.seen_tokens
         if attention_mask is not None:
             if attention_mask.shape != (x.shape[0], seen + x.shape[1]):
@@ -140,7 +168,7 @@ class MemoryModel(MemoryPreTrainedModel):
                 x, states[index], sequences, use_cache, self.config.backend
             )
             balance_losses.append(loss)
-        x = self.norm(x)
+        x = self.norm(x, uses_kernels(self.config.backend, x))
 
         if use_cache:  # only now, so that an error in any layer leaves the cache as it was
             cache = MemoryCache() if cache is None else cache
@@ -163,7 +191,7 @@ class MemoryModel(MemoryPreTrainedModel):
             raise ValueError(f"input_ids must be [batch, time], got {list(input_ids.shape)}.")
         return self.embed_tokens(input_ids)
 
-    def _states(self, cache: MemoryCache | None) -> list[Any]:
+    def states_of(self, cache: MemoryCache | None) -> list[Any]:
         if cache is None or not cache.states:
             return [None] * len(self.layers)
         if len(cache.states) != len(self.layers):

@@ -2,6 +2,16 @@
 
 from memlayers.ops.dispatch import BACKENDS, resolve_backend
 from memlayers.ops.rules import additive, bayesian, delta
+from memlayers.ops.slots import step
 from memlayers.ops.types import Diagnostics, State
 
-__all__ = ["BACKENDS", "Diagnostics", "State", "additive", "bayesian", "delta", "resolve_backend"]
+__all__ = [
+    "BACKENDS",
+    "Diagnostics",
+    "State",
+    "additive",
+    "bayesian",
+    "delta",
+    "resolve_backend",
+    "step",
+]
