@@ -11,6 +11,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import tiling
+from memlayers.ops.kernels.chunks import CHUNK, Chunk, find_chunk
 from memlayers.ops.kernels.decay import (
     add_mix,
     add_scores,
@@ -19,22 +20,15 @@ from memlayers.ops.kernels.decay import (
     to_border,
 )
 from memlayers.ops.kernels.launch import Pack, Tensors
+from memlayers.ops.kernels.products import add_products, diagonal_of, dot, lower, operand
 from memlayers.ops.kernels.tiles import (
-    CHUNK,
-    Chunk,
-    add_products,
     channel_row,
-    diagonal_of,
-    dot,
-    find_chunk,
     kernel,
     load_channel_row,
     load_keys,
     load_numbers,
     load_state,
     load_values,
-    lower,
-    operand,
     prefetch_tokens,
     square_of,
     store_keys,
@@ -53,7 +47,10 @@ def fold_and_score(
     READERS: constexpr,
     Q_GROUP: constexpr = None,
 ) -> tuple[tensor, tensor]:
-    """Store Φₜ₀q, Φₜ₀k, Φ_Ct w and Φ_C0 where asked. Return qₜᵀΦₜₛwₛ and kₜᵀΦₜₛwₛ, as far as READERS."""
+    """Store Φₜ₀q, Φₜ₀k, Φ_Ct w and Φ_C0 where asked.
+
+    Returns qₜᵀΦₜₛwₛ and kₜᵀΦₜₛwₛ, of which the first READERS are computed.
+    """
     q, k, writes, strength, log_decay = inputs
     q_out, k_out, writes_out = folded
     weight = load_numbers(strength, chunk, SPEC, 1.0)[:, None]
@@ -178,8 +175,8 @@ def unfold_gradients(
 ) -> None:
     """From the gradients of the folded tensors and of the pairs to those of the op's arguments.
 
-    `queries` and `keys` each hold the tensor, those two gradients, and room for the result. `writes`
-    has no pairs of its own. Where w is a multiple of k, its gradient joins k's.
+    `queries` and `keys` each hold the tensor, those two gradients, and room for the result.
+    `writes` has no pairs of its own. Where w is a multiple of k, its gradient joins k's.
 
     A pair adds to the decay's gradient at t what it takes at s. Split operands let the two cancel
     outside the pair's span, and a token's path to itself stays out of it. Tiles are loaded again

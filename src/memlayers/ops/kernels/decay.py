@@ -1,9 +1,11 @@
 """Decay within a chunk, on the device. Φₜₛ is the decay from token s to a later token t.
 
 Scalar decay makes Φ a [CHUNK, CHUNK] mask. With a decay for each channel, Φ must be folded into the
-operands, as Φₜₛ = 2^(gₜ − a) · 2^(a − gₛ) about an anchor a. One anchor serves the whole chunk while
-neither factor can overflow. Otherwise the chunk is halved: between the halves both exponents are
-at most 0, and within them the same question is asked again.
+operands, as Φₜₛ = 2^(gₜ − a) · 2^(a − gₛ) about an anchor a. One anchor serves the whole chunk
+while neither factor can overflow. Otherwise the chunk is halved: between the halves both exponents
+are at most 0, and within them the same question is asked again.
+
+Tiles are [tokens, channels] if BY_ROW, and otherwise [channels, tokens].
 
 """
 
@@ -11,16 +13,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from memlayers.ops.kernels.tiles import (
-    CHUNK,
-    Chunk,
-    dot,
-    load_keys,
-    load_row,
-    lower,
-    operand,
-    table_row,
-)
+from memlayers.ops.kernels.chunks import CHUNK, Chunk
+from memlayers.ops.kernels.products import dot, lower, operand
+from memlayers.ops.kernels.tiles import load_keys, load_row, table_row
 
 LOG2_E = constexpr(1.4426950408889634)
 # exp(-30) is zero beside 1 in float32, and a floor keeps differences of sums exact enough.
@@ -55,11 +50,9 @@ def between(running: tensor) -> tensor:
 
 
 @triton.jit
-def load_steps(
-    log_decay: tensor, chunk: Chunk, start: tensor, SPEC: constexpr, POWER: constexpr = 1
-) -> tensor:
-    """The log₂ decays, [tokens, channels]. Variances decay by Φ², which is POWER 2."""
-    return floored(load_keys(log_decay, chunk, start, SPEC).to(tl.float32) * (LOG2_E * POWER))
+def load_steps(log_decay: tensor, chunk: Chunk, start: tensor, SPEC: constexpr) -> tensor:
+    """The log₂ decays, [tokens, channels]."""
+    return floored(load_keys(log_decay, chunk, start, SPEC).to(tl.float32) * LOG2_E)
 
 
 @triton.jit
@@ -153,7 +146,7 @@ def add_mix(
     DIAGONAL: constexpr = 0,
     SPLIT: constexpr = True,
 ) -> tensor:
-    """total + Σ weights[t, s] Φₜₛ xₛ over s ≤ t; or, BACKWARD, Σ weights[t, s] Φₜₛ xₜ over t ≥ s."""
+    """total + Σ weights[t, s] Φₜₛ xₛ over s ≤ t; BACKWARD, Σ weights[t, s] Φₜₛ xₜ over t ≥ s."""
     half = tl.full([], CHUNK // 2, tl.int32)
     while half > 0:
         exponent, pairs, half = anchor_blocks(steps, half, SPEC, BY_ROW, DIAGONAL)
@@ -173,7 +166,8 @@ def decay_gradient(flow: tensor, dsent: tensor, dacross: tensor, SPEC: constexpr
     """A token's log decay lies on every path that passes it: sum the paths' gradients.
 
     `flow` holds the paths that end at each token, less those that start there and end within the
-    chunk. `dsent` holds those from each token to the chunk's end, and `dacross` those right through.
+    chunk. `dsent` holds those from each token to the chunk's end, and `dacross` those right
+    through.
     """
     t, s = token_pairs(SPEC.diagonal)
     if SPEC.diagonal:

@@ -10,7 +10,8 @@ from memlayers.ops.backend import Gains
 from memlayers.ops.kernels import gain_scan as portable
 from memlayers.ops.kernels import tiling
 from memlayers.ops.kernels.by_channel import state_gradients, unfold
-from memlayers.ops.kernels.gain_gradients import add_noise_gradients, fold_or_score, gain_gradients
+from memlayers.ops.kernels.gain_gradients import fold_or_score, gain_gradients
+from memlayers.ops.kernels.gain_noise import add_noise_gradients, gather_noise
 from memlayers.ops.kernels.gain_prepare import gain_prepare
 from memlayers.ops.kernels.launch import (
     Pack,
@@ -33,8 +34,13 @@ def _spec(k: Tensor, log_decay: Tensor | None, obs_var: Tensor) -> Spec:
     )
 
 
-def _scan(pack: Pack, spec: Spec, args: tuple[Any, ...], initial: Tensor, backward: bool) -> Tensor:
-    """Run `gain_scan` from `initial`, and return the matrices that the sequences end with."""
+def _scan(
+    pack: Pack, spec: Spec, args: tuple[Any, ...], initial: Tensor, backward: bool, gluon: bool
+) -> Tensor:
+    """Run `gain_scan` from `initial`, and return the matrices that the sequences end with.
+
+    `gluon` says that the arguments suit `gain_hopper`.
+    """
     final = pack.per_sequence(spec.heads, spec.key_dim, spec.key_dim)
     if pack.traced:
         return final
@@ -50,11 +56,7 @@ def _scan(pack: Pack, spec: Spec, args: tuple[Any, ...], initial: Tensor, backwa
     initial = initial if initial.stride()[2:] == (spec.key_dim, 1) else initial.contiguous()
     buffers = initial, *initial.stride()[:2], final, borders, stash
     scans: Any = portable
-    if (
-        tiling.suits_gluon(spec, gpu)
-        and args[0].dtype == torch.bfloat16
-        and not (backward and args[2][4] is not None)
-    ):
+    if gluon and spec.key_tiles == 1 and not spec.diagonal:
         from memlayers.ops.kernels import gain_hopper as scans
     parts = {"BACKWARD": backward, "RUN_PIECE": scans.run_piece, "INDICES": scans.indices}
     for attempt in range(3 if cut else 1):
@@ -84,16 +86,24 @@ def gain_forward(
     solves = pack.per_chunk(heads, CHUNK, CHUNK, dtype=spec.solve_dtype)
     history = pack.per_chunk(heads, key_dim, key_dim, dtype=dtype) if training else None
     table = pack.per_chunk(heads, TABLE_ROWS, CHUNK)
+    inputs = k, log_decay, process_var, obs_var, table
     across = fresh = noise = None
     if spec.diagonal:
         across, fresh = pack.per_chunk(heads, key_dim), pack.per_chunk(heads, key_dim)
-        noise = pack.per_chunk(heads, spec.key_rows, CHUNK)
-    inputs = k, log_decay, process_var, obs_var
-    pack.run(
-        gain_prepare, pack.pieces(CHUNK), tiling.square(spec), *inputs, table, across, fresh, noise
-    )
+        noise = pack.per_token(heads, key_dim, dtype=torch.float32, cleared=False)
+        pack.run(
+            gather_noise,
+            pack.pieces(CHUNK),
+            tiling.whole_rows(spec, 1),
+            *inputs,
+            across,
+            fresh,
+            noise,
+        )
+    else:
+        pack.run(gain_prepare, pack.pieces(CHUNK), tiling.whole_rows(spec, 4), *inputs)
     args = k, (log_decay, table, across), (noise, fresh, writes, spread, solves), history
-    cov = _scan(pack, spec, args, cov, backward=False)
+    cov = _scan(pack, spec, args, cov, False, pack.suits_gluon(spec, k))
     final = _symmetric(cov) if return_state else None
     return writes, spread, final, solves, history, table, across
 
@@ -126,7 +136,8 @@ def gain_backward(
         dcov = _symmetric(dfinal)
     dz, pull, trace, dhistory = map(torch.empty_like, (writes, spread, spread, history))
     tensors = writes, dwrites, solves, spread, dspread, dz, dobs_var, pull, trace
-    dcov = _scan(pack, spec, (k, (log_decay, table, across), tensors, dhistory), dcov, True)
+    gluon = dspread is None and pack.suits_gluon(spec, k, dwrites)
+    dcov = _scan(pack, spec, (k, (log_decay, table, across), tensors, dhistory), dcov, True, gluon)
     dcov = _symmetric(dcov) if needs_dcov else None
 
     chunks, tokens = pack.pieces(CHUNK), (k, writes, dz)
@@ -159,8 +170,8 @@ def gain_backward(
         readers = (dz, cov_k, k_w, None), (k, cov_dz, dz_w, dk)
         writer, pivots = (writes, dcov_w, None), spread + obs_var
         _, ddecay = unfold(pack, spec, readers, writer, -pivots, log_decay, through, True)
-        args = tokens, log_decay, process_var, pull, diagonal, (dk, dnoise, ddecay)
-        pack.run(add_noise_gradients, chunks, square, *args)
+        args = tokens, log_decay, process_var, pull, diagonal, cov_k, (dk, dnoise, ddecay)
+        pack.run(add_noise_gradients, chunks, tiling.whole_rows(spec, 1), *args)
     else:
         dk = pack.per_token(spec.heads, spec.key_dim, dtype=k.dtype)
         ddecay = pack.gradient_of(log_decay)

@@ -11,34 +11,31 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels.by_channel import fold_and_score
+from memlayers.ops.kernels.chunks import CHUNK, find_chunk
 from memlayers.ops.kernels.decay import (
-    add_mix,
     between,
     decay_gradient,
     load_running,
-    load_steps,
-    to_border,
 )
 from memlayers.ops.kernels.gain_prepare import GATHERED, OBS_VAR
-from memlayers.ops.kernels.tiles import (
-    CHUNK,
+from memlayers.ops.kernels.products import (
     add_products,
     diagonal_of,
     dot,
-    find_chunk,
+    lower,
+    operand,
+    with_diagonal,
+)
+from memlayers.ops.kernels.tiles import (
     kernel,
-    load_channel_row,
     load_keys,
     load_matrix,
     load_numbers,
     load_row,
-    lower,
-    operand,
     prefetch_tokens,
     square_of,
     store_keys,
     store_numbers,
-    with_diagonal,
 )
 
 
@@ -142,47 +139,3 @@ def fold_or_score(
     if pairs_out is not None:
         tl.store(square_of(pairs_out[0], chunk), k_w)
         tl.store(square_of(pairs_out[1], chunk), dz_w)
-
-
-@kernel
-def add_noise_gradients(
-    tokens: tl.tuple,
-    log_decay: tensor,
-    process_var: tensor,
-    pulls: tensor,
-    dcov_diagonal: tensor,
-    outputs: tl.tuple,
-    cu_seqlens: tensor,
-    sequences: tensor,
-    length: tensor,
-    SPEC: constexpr,
-) -> None:
-    """With decay by channel, the paths that start at the process noise. They keep to the diagonal."""
-    chunk = find_chunk(tl.program_id(0), cu_seqlens, sequences, length, SPEC)
-    if chunk.left <= 0:
-        return
-    k, writes, dzs = tokens
-    dk_out, dnoise_out, ddecay_out = outputs
-    prefetch_tokens(writes, chunk, SPEC.key_dim, SPEC)
-    prefetch_tokens(dk_out, chunk, SPEC.key_dim, SPEC)
-    prefetch_tokens(ddecay_out, chunk, SPEC.key_dim, SPEC)
-    noise, pull = load_numbers(process_var, chunk, SPEC), load_numbers(pulls, chunk, SPEC)
-    dnoise = tl.zeros([CHUNK], tl.float32)
-    for start in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
-        twice = load_steps(log_decay, chunk, start, SPEC, 2)
-        dz = load_keys(dzs, chunk, start, SPEC)
-        dz_k = dz.to(tl.float32) * load_keys(k, chunk, start, SPEC, SPEC.group)
-        sent = load_channel_row(dcov_diagonal, chunk, start, SPEC)[None, :]
-        # Λ̄'s diagonal, and the noise that earlier tokens have left in P̄'s.
-        reach = to_border(twice, SPEC, True, True) * sent + dz_k
-        ones = operand(tl.full([CHUNK, CHUNK], 1.0, tl.float32), SPEC)
-        reach = add_mix(reach, ones, dz_k, twice, SPEC, True, True, -1)
-        gathered = add_mix(tl.zeros_like(reach), ones, noise[:, None], twice, SPEC, True, False, -1)
-        dnoise += tl.sum(reach, 1)
-        dk = (gathered + noise[:, None]) * dz - pull[:, None] * load_keys(
-            writes, chunk, start, SPEC
-        )
-        store_keys(dk_out, chunk, start, dk + load_keys(dk_out, chunk, start, SPEC), SPEC)
-        ddecay = 2 * gathered * reach + load_keys(ddecay_out, chunk, start, SPEC)
-        store_keys(ddecay_out, chunk, start, ddecay, SPEC)
-    store_numbers(dnoise_out, chunk, dnoise, SPEC)

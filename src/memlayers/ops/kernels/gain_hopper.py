@@ -1,10 +1,8 @@
-"""`gain_steps` for Hopper, in Gluon: bfloat16 keys, scalar decay, and a matrix that fits in registers.
+"""`gain_steps` for Hopper, in Gluon: bfloat16 keys, scalar decay, and a matrix in registers.
 
 The mathematics is that of `gain_steps`, in the same symbols. What differs is the schedule. With one
-program on a multiprocessor nothing else hides a wait, so here the next chunk is copied in ahead, the
-stores run under the tensor cores' products, and the factorisation changes layout twice a panel.
-
-Gluon places the barriers for shared memory itself. What the tensor cores read there needs a fence.
+program on a multiprocessor nothing else hides a wait, so here the next chunk is copied in ahead,
+the stores run under the tensor cores' products, and the factorisation changes layout twice a panel.
 """
 
 import triton.language as tl
@@ -13,83 +11,48 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
-    fence_async_shared,
     mma_v2,
-    warpgroup_mma,
-    warpgroup_mma_wait,
 )
 
 from memlayers.ops.kernels import gain_scan as portable
+from memlayers.ops.kernels.chunks import CHUNK, Chunk, Piece, chunk_ahead, chunk_of
 from memlayers.ops.kernels.decay import RUNNING
 from memlayers.ops.kernels.gain_prepare import GATHERED, LEAST_SPREAD, OBS_VAR
-from memlayers.ops.kernels.tiles import (
-    CHUNK,
-    SIZES,
-    TABLE_ROWS,
-    Chunk,
-    Piece,
-    chunk_ahead,
-    chunk_of,
-    two_parts,
+from memlayers.ops.kernels.gluon_tiles import (
+    OPERAND,
+    VECTOR,
+    by_column,
+    by_row,
+    coalesced,
+    copy_in,
+    copy_square,
+    copy_table,
+    finish,
+    grid,
+    keys_at,
+    last_of,
+    left,
+    matrix_at,
+    product,
+    shared,
+    shared_parts,
+    start,
+    store_matrix,
+    store_turned,
+    turned,
 )
+from memlayers.ops.kernels.products import two_parts
+from memlayers.ops.kernels.tiles import SIZES, TABLE_ROWS
 from memlayers.ops.kernels.triangular import PANEL, columns_of, stack_of
 
 gain_scan = gluon.jit(portable.gain_scan.fn, do_not_specialize=SIZES)
 
-OPERAND = constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
-VECTOR = constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 PANEL_ROWS = constexpr(gl.SwizzledSharedLayout(4, 2, 4, [1, 0]))
-
-
-@gluon.constexpr_function
-def product(warps: int, columns: int) -> gl.NVMMADistributedLayout:
-    """Sixteen rows a warp. With eight warps, both halves hold all of a 64-row tile."""
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
-
-
-@gluon.constexpr_function
-def coalesced(warps: int, columns: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [warps, 1], [1, 0])
 
 
 @gluon.jit
 def indices() -> tensor:
     return gl.arange(0, 4096, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
-
-
-@gluon.jit
-def grid(ROWS: constexpr, COLUMNS: constexpr, LAYOUT: constexpr) -> tuple[tensor, tensor]:
-    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
-
-
-@gluon.jit
-def matrix_at(x: tensor, DIM: constexpr, TILE: constexpr) -> tuple[tensor, tensor]:
-    rows, columns = grid(TILE, TILE, coalesced(gl.num_warps(), TILE))
-    return x + (rows * DIM + columns), (rows < DIM) & (columns < DIM)
-
-
-@gluon.jit
-def store_matrix(x: tensor, matrix: tensor, DIM: constexpr) -> None:
-    at, mask = matrix_at(x, DIM, matrix.shape[0])
-    gl.store(at, gl.convert_layout(matrix, at.type.layout), mask)
-
-
-@gluon.jit
-def keys_at(
-    x: tensor, chunk: Chunk, SPEC: constexpr, SHARED_BY: constexpr
-) -> tuple[tensor, tensor]:
-    STORED: constexpr = SPEC.heads // SHARED_BY
-    rows, columns = grid(CHUNK, SPEC.key_tile, coalesced(SPEC.warps, SPEC.key_tile))
-    first = x + (chunk.token * STORED + chunk.head // SHARED_BY) * SPEC.key_dim
-    at = first + (rows * (STORED * SPEC.key_dim) + columns)
-    return at, (rows < chunk.left) & (columns < SPEC.key_dim)
-
-
-@gluon.jit
-def store_channels(x: tensor, chunk: Chunk, tile: tensor, SPEC: constexpr) -> None:
-    at, mask = keys_at(x, chunk, SPEC, 1)
-    gl.store(at, gl.convert_layout(gl.permute(tile.to(gl.bfloat16), 1, 0), at.type.layout), mask)
 
 
 @gluon.jit
@@ -107,11 +70,6 @@ def store_numbers(x: tensor, chunk: Chunk, numbers: tensor, SPEC: constexpr) -> 
 
 
 @gluon.jit
-def copy_in(buffer: tensor, where: tl.tuple) -> None:
-    async_copy.async_copy_global_to_shared(buffer, where[0], where[1])
-
-
-@gluon.jit
 def copy_chunk(
     buffers: tl.tuple,
     stage: tensor,
@@ -122,81 +80,21 @@ def copy_chunk(
     SPEC: constexpr,
     BACKWARD: constexpr,
 ) -> None:
-    """Start copying what a step reads. A chunk that is not there reads as zeros."""
+    """Start copying what a step reads."""
     copy_in(buffers[0].index(stage), keys_at(k, chunk, SPEC, SPEC.group))
-    numbers = gl.arange(0, TABLE_ROWS * CHUNK, gl.BlockedLayout([1], [32], [SPEC.warps], [0]))
-    at = table + chunk.entry * (TABLE_ROWS * CHUNK) + numbers
-    copy_in(buffers[1].index(stage), (at, numbers * 0 < chunk.left))
+    copy_table(buffers[1].index(stage), table, chunk, TABLE_ROWS * CHUNK)
     if BACKWARD:
-        copy_in(buffers[2].index(stage), keys_at(tensors[0], chunk, SPEC, 1))
-        copy_in(buffers[3].index(stage), keys_at(tensors[1], chunk, SPEC, 1))
-        at, mask = matrix_at(tensors[2] + chunk.entry * (CHUNK * CHUNK), CHUNK, CHUNK)
-        copy_in(buffers[4].index(stage), (at, mask & (chunk.left > 0)))
+        copy_in(buffers[2].index(stage), keys_at(tensors[0], chunk, SPEC))
+        copy_in(buffers[3].index(stage), keys_at(tensors[1], chunk, SPEC))
+        copy_square(buffers[4].index(stage), tensors[2], chunk)
         copy_in(buffers[5].index(stage), numbers_at(tensors[3], chunk, SPEC))
     async_copy.commit_group()
-
-
-@gluon.jit
-def by_column(table: tensor, ROW: constexpr, LAYOUT: constexpr) -> tensor:
-    return table.slice(ROW * CHUNK, CHUNK).load(gl.SliceLayout(0, LAYOUT))[None, :]
-
-
-@gluon.jit
-def by_row(table: tensor, ROW: constexpr, LAYOUT: constexpr) -> tensor:
-    return table.slice(ROW * CHUNK, CHUNK).load(gl.SliceLayout(1, LAYOUT))[:, None]
-
-
-@gluon.jit
-def last_of(table: tensor, ROW: constexpr, LAYOUT: constexpr) -> tensor:
-    """A row's last number, as a [1, 1] tile."""
-    return table.slice(ROW * CHUNK + CHUNK - 1, 1).load(gl.SliceLayout(0, LAYOUT))[None, :]
 
 
 @gluon.jit
 def either_way(table: tensor, LAYOUT: constexpr) -> tensor:
     """Φ and its transpose in one symmetric tile."""
     return gl.exp2(-gl.abs(by_row(table, RUNNING, LAYOUT) - by_column(table, RUNNING, LAYOUT)))
-
-
-@gluon.jit
-def left(x: tensor, LAYOUT: constexpr) -> tensor:
-    """A tile in registers as the left operand of a product in LAYOUT. No data moves."""
-    return gl.convert_layout(
-        x.to(gl.bfloat16), gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True
-    )
-
-
-@gluon.jit
-def shared(x: tensor) -> tensor:
-    return gl.allocate_shared_memory(gl.bfloat16, x.shape, OPERAND, x.to(gl.bfloat16))
-
-
-@gluon.jit
-def shared_parts(x: tensor) -> tuple[tensor, tensor]:
-    high, low = two_parts(x)
-    return shared(high), shared(low)
-
-
-@gluon.jit
-def turned(buffer: tensor) -> tensor:
-    return buffer.permute((1, 0))
-
-
-@gluon.jit
-def start(total: tensor, lefts: tl.tuple, rights: tl.tuple, FRESH: constexpr = True) -> tensor:
-    """Start a sum of products on the tensor cores. If FRESH, `total` gives only the layout."""
-    fence_async_shared()
-    for i in gl.static_range(len(lefts)):
-        total = warpgroup_mma(lefts[i], rights[i], total, use_acc=i > 0 or not FRESH, is_async=True)
-    return total
-
-
-@gluon.jit
-def finish(total: tensor, operands: tl.tuple) -> tensor:
-    """Wait for what was started. Its operands must stay as they are until every warp is done."""
-    total = warpgroup_mma_wait(0, (total,) + operands)[0]
-    gl.thread_barrier()
-    return total
 
 
 @gluon.jit
@@ -386,7 +284,7 @@ def step_forward(
     cov = start(
         cov, (low, high, high), (turned(right_high), turned(right_low), turned(right_high)), False
     )
-    store_channels(writes_out, chunk, u * root, SPEC)
+    store_turned(keys_at(writes_out, chunk, SPEC), u * root)
     return -finish(cov, (high, low, right_high, right_low))
 
 
@@ -444,7 +342,7 @@ def step_backward(
 
     added = shared(dz * since)
     dcov = start(dcov, (added, turned(keys)), (keys, turned(added)), False)
-    store_channels(dz_out, chunk, dz, SPEC)
+    store_turned(keys_at(dz_out, chunk, SPEC), dz)
     store_numbers(trace_out, chunk, gl.sum(dz * turned(keys).load(TALL), 0), SPEC)
     return finish(dcov, (added, keys))
 

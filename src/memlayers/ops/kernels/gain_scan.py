@@ -7,23 +7,18 @@ A filter forgets where it started, and that lets the pieces of a long sequence r
 2. One program walks the borders. Where the two matrices agree to rounding, the piece that follows
    started right. Where they do not, it runs that piece again.
 
-Each attempt makes one more piece exact, so a filter that never forgets takes no longer than it would
-have in one piece.
+Each attempt makes one more piece exact, so a filter that never forgets takes no longer than it
+would have in one piece.
 """
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from memlayers.ops.kernels.chunks import CHUNK, Chunk, Piece, chunk_ahead, chunk_of, find_piece
 from memlayers.ops.kernels.gain_steps import publish, step_backward, step_forward
 from memlayers.ops.kernels.tiles import (
-    CHUNK,
     TABLE_ROWS,
-    Chunk,
-    Piece,
-    chunk_ahead,
-    chunk_of,
-    find_piece,
     kernel,
     load_matrix,
     prefetch_entry,
@@ -38,13 +33,13 @@ def differ(a: tensor, b: tensor, block: tensor, SPEC: constexpr, BACKWARD: const
     ROUNDING: constexpr = (
         (1e-6 if BACKWARD else 2e-7) if SPEC.float32 else (2e-3 if BACKWARD else 4e-6)
     )
-    gap, size = tl.cast(0.0, tl.float64), tl.cast(0.0, tl.float64)
+    excess = block * 0.0
     for start in range(0, SPEC.key_dim * SPEC.key_dim, block.numel):
         at = start + block
-        x = tl.load(a + at, at < SPEC.key_dim * SPEC.key_dim, other=0.0).to(tl.float64)
-        y = tl.load(b + at, at < SPEC.key_dim * SPEC.key_dim, other=0.0).to(tl.float64)
-        gap, size = gap + tl.sum((x - y) * (x - y), 0), size + tl.sum(y * y, 0)
-    return ~(gap <= ROUNDING * ROUNDING * size)
+        x = tl.load(a + at, at < SPEC.key_dim * SPEC.key_dim, other=0.0)
+        y = tl.load(b + at, at < SPEC.key_dim * SPEC.key_dim, other=0.0)
+        excess += tl.abs(x - y) - ROUNDING * tl.abs(y)
+    return ~(tl.sum(excess, 0) <= 0)
 
 
 @triton.jit
@@ -67,7 +62,7 @@ def prefetch_step(
         prefetch_entry(tensors[2], chunk, CHUNK * CHUNK)
         prefetch_tokens(tensors[3], chunk, 1, SPEC)
     else:
-        prefetch_entry(tensors[0], chunk, SPEC.key_rows * CHUNK)
+        prefetch_tokens(tensors[0], chunk, SPEC.key_dim, SPEC)
 
 
 @triton.jit
@@ -137,8 +132,8 @@ def gain_scan(
 ) -> None:
     """One attempt at one piece. `borders` has room for two matrices at each border.
 
-    This compiles as Triton and as Gluon. RUN_PIECE and INDICES are `run_piece` and `indices` in that
-    language.
+    This compiles as Triton and as Gluon. RUN_PIECE and INDICES are `run_piece` and `indices` in
+    that language.
     """
     MATRIX: constexpr = SPEC.key_dim * SPEC.key_dim
     own = find_piece(tl.program_id(0), piece_size, cu_seqlens, sequences, length, SPEC)

@@ -1,14 +1,15 @@
 """One chunk of the covariance recursion, and of its gradient's, in the symbols of docs/kernels.md.
 
-Tiles are [channels, tokens], so that the matrix is the left operand of its products. A matrix of one
-tile is `held` in registers. A larger one is streamed, tile by tile, through `working`, which stays
-in the L2 cache; and the [channels, tokens] tiles that outlive their loop go through `stash`.
+Tiles are [channels, tokens], so that the matrix is the left operand of its products. A matrix of
+one tile is `held` in registers. A larger one is streamed, tile by tile, through `working`, which
+stays in the L2 cache; and the [channels, tokens] tiles that outlive their loop go through `stash`.
 """
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from memlayers.ops.kernels.chunks import CHUNK, Chunk
 from memlayers.ops.kernels.decay import (
     add_mix,
     add_scores,
@@ -21,41 +22,40 @@ from memlayers.ops.kernels.gain_prepare import (
     GATHERED,
     LEAST_SPREAD,
     OBS_VAR,
-    channel_tile,
 )
+from memlayers.ops.kernels.products import diagonal_of, dot, lower, operand, with_diagonal
 from memlayers.ops.kernels.tiles import (
-    CHUNK,
-    Chunk,
-    diagonal_of,
-    dot,
     load_channel_row,
     load_channels,
     load_keys,
     load_matrix,
     load_numbers,
     load_row,
-    lower,
-    operand,
+    matrix_tile,
     square_of,
     store_channels,
     store_matrix,
     store_numbers,
     table_row,
-    with_diagonal,
 )
 from memlayers.ops.kernels.triangular import factor_gram
 
 
 @triton.jit
+def stash_tile(stash: tensor, start: tensor, SPEC: constexpr) -> tensor:
+    return matrix_tile(stash, 0, start, 0, SPEC.key_rows, CHUNK, SPEC.key_tile, CHUNK)[0]
+
+
+@triton.jit
 def put(stash: tensor, start: tensor, tile: tensor, SPEC: constexpr) -> None:
     if SPEC.key_tiles > 1:
-        tl.store(channel_tile(stash, 0, start, SPEC), tile)
+        tl.store(stash_tile(stash, start, SPEC), tile)
 
 
 @triton.jit
 def take(stash: tensor, start: tensor, held: tensor, SPEC: constexpr) -> tensor:
     """The tile that was `put`, which is still `held` if it is the only one."""
-    return tl.load(channel_tile(stash, 0, start, SPEC)) if SPEC.key_tiles > 1 else held
+    return tl.load(stash_tile(stash, start, SPEC)) if SPEC.key_tiles > 1 else held
 
 
 @triton.jit
@@ -151,7 +151,7 @@ def step_forward(
         keys = load_keys(k, chunk, row, SPEC, SPEC.group)
         z = matrix_times_tokens((held, working), history_out, k, decays, chunk, row, SPEC, False)
         if SPEC.diagonal:
-            z += tl.load(channel_tile(noise, chunk.entry, row, SPEC))
+            z += load_channels(noise, chunk, row, SPEC)
             steps = load_steps(log_decay, chunk, row, SPEC)
             gram = add_scores((gram,), (tl.trans(keys),), z, steps, SPEC, False, True)[0]
         else:
@@ -217,8 +217,8 @@ def step_backward(
 ) -> tensor:
     """Given w, Λ follows a linear recursion that needs neither P nor another factorisation.
 
-    Each token adds the symmetric part of dz kᵀ to it. Their traces nearly cancel, so they are kept from
-    before dz is rounded. `pull` is the weight of −w in dk.
+    Each token adds the symmetric part of dz kᵀ to it. Their traces nearly cancel, so they are kept
+    from before dz is rounded. `pull` is the weight of −w in dk.
     """
     log_decay, table, _ = decays
     writes, dwrites, solves, spreads, dspreads, dz_out, dobs_var_out, pull_out, trace_out = tensors

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from triton.language import constexpr, tensor
 
-from memlayers.ops.kernels.tiles import kernel, load_border
+from memlayers.ops.kernels import tiling
+from memlayers.ops.kernels.chunks import load_border
+from memlayers.ops.kernels.tiles import kernel
 from memlayers.ops.kernels.tiling import CHUNK, Spec
 
 Tensors = tuple[Tensor | None, ...]
@@ -53,9 +55,9 @@ class Pack(NamedTuple):
         return isinstance(self.like, FakeTensor)
 
     def pieces(self, size: int) -> int:
-        """How many numbers `tiles.find_piece` may give to pieces of this size."""
+        """How many numbers `chunks.find_piece` may give to pieces of this size."""
         if self.cu_seqlens is None:
-            return self.sequences * torch.sym_max((self.length + size - 1) // size, 1)
+            return self.sequences * ((self.length + size - 1) // size if self.length else 1)
         return self.length // size + self.sequences
 
     def piece_size(self, programs: int, capacity: int, shortest: int) -> int:
@@ -68,6 +70,20 @@ class Pack(NamedTuple):
             share *= 3 if self.cu_seqlens is None else 2
         size = share if self.length > 2 * share else self.length + 1
         return -(-size // CHUNK) * CHUNK
+
+    def suits_gluon(self, spec: Spec, *tokens: Tensor | None) -> bool:
+        """Whether the kernels in Gluon can copy these token tensors, in blocks of 16 bytes."""
+        return (
+            tiling.GLUON_TESTED
+            and tiling.gpu_of(self.like.device).hopper
+            and not self.traced
+            and spec.key_dim % 16 == spec.value_dim % 16 == 0
+            and all(
+                x.dtype == torch.bfloat16 and x.data_ptr() % 16 == 0
+                for x in tokens
+                if x is not None
+            )
+        )
 
     def per_chunk(self, heads: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.like.new_empty((self.pieces(CHUNK), heads, *shape), dtype=dtype)

@@ -46,27 +46,46 @@ def _scan(
     spec = tiling.for_mean_scan(
         spec, gpu, sum(x is not None for x in prepared[:3]), outputs[2] is not None
     )
-    size = pack.piece_size(spec.heads * spec.value_tiles, gpu.programs(spec), SHORTEST_PIECE)
+    source, derrors, _ = inputs
+    # Where keys of more than 128 channels are also w, the portable forward measures faster.
+    wide_keys = spec.key_dim > 128 and spec.erase and prepared[2] is None and not backward
+    gluon = derrors is None and not wide_keys and pack.suits_gluon(spec, source, *prepared[:3])
+    main = tiling.for_gluon_mean_scan(spec) if gluon else spec
+    size = pack.piece_size(main.heads * main.value_tiles, gpu.programs(main), SHORTEST_PIECE)
     cut = size < pack.length
     shape = cut * (pack.tokens // size + 1), spec.heads, spec.summary_rows, spec.key_dim
     borders = pack.like.new_empty(shape, dtype=torch.float32)
-
-    def scan(programs: int, outputs: Tensors) -> None:
-        args = prepared, *inputs, borders, *outputs, size
-        pack.run(mean_scan, programs, spec, *args, BACKWARD=backward)
-
     # Compile for pieces on the first call, so that no later length has to.
     variant = spec, backward, *(x is None or x.dtype for x in (pack.cu_seqlens, *prepared, *inputs))
     if cut or variant not in _compiled_for_pieces:
         _compiled_for_pieces.add(variant)
-        scan(cut * pack.pieces(size) * spec.summary_rows // spec.value_tile, (None,) * len(outputs))
+        programs = cut * pack.pieces(size) * spec.summary_rows // spec.value_tile
+        args = prepared, *inputs, borders, *(None,) * len(outputs), size
+        pack.run(mean_scan, programs, spec, *args, BACKWARD=backward)
         tiles, rows = (
             tiling.for_join(spec),
             {"HEIGHT": constexpr(spec.summary_rows), "FIRST_KEY": spec.value_rows},
         )
         programs = cut * pack.sequences * tiles.value_tiles
         pack.run(join_pieces, programs, tiles, borders, size, BACKWARD=backward, **rows)
-    scan(pack.pieces(size) * spec.value_tiles, outputs)
+
+    programs, args = (
+        pack.pieces(size) * main.value_tiles,
+        (prepared, *inputs, borders, *outputs, size),
+    )
+    if gluon:
+        from memlayers.ops.kernels import mean_hopper
+
+        pack.run(
+            mean_hopper.mean_scan,
+            programs,
+            main,
+            *args,
+            BACKWARD=backward,
+            BORDER_ROWS=spec.summary_rows,
+        )
+    else:
+        pack.run(mean_scan, programs, main, *args, BACKWARD=backward)
 
 
 @opaque

@@ -1,30 +1,26 @@
 """The mean pass, last step of the backward: from each chunk's state and its gradient to the keys.
 
-This is for scalar decay. Where w is a multiple of k, its gradient joins k's. The work is ordered to keep few tiles alive.
+This is for scalar decay. Where w is a multiple of k, its gradient joins k's. The work is ordered to
+keep few tiles alive.
 """
 
 import triton.language as tl
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels.by_channel import pair_gradients
+from memlayers.ops.kernels.chunks import CHUNK, find_chunk
 from memlayers.ops.kernels.decay import (
     between,
     decay_gradient,
     load_running,
 )
+from memlayers.ops.kernels.products import add_products, diagonal_of, dot, lower, operand
 from memlayers.ops.kernels.tiles import (
-    CHUNK,
-    add_products,
-    diagonal_of,
-    dot,
-    find_chunk,
     kernel,
     load_keys,
     load_numbers,
     load_state,
     load_values,
-    lower,
-    operand,
     prefetch_tokens,
     store_keys,
     store_numbers,

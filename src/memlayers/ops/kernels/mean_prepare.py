@@ -5,21 +5,17 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels.by_channel import fold_and_score
+from memlayers.ops.kernels.chunks import CHUNK, Chunk, find_chunk
 from memlayers.ops.kernels.decay import (
     RUNNING,
     between,
     running_decay,
 )
+from memlayers.ops.kernels.products import diagonal_of, dot, lower
 from memlayers.ops.kernels.tiles import (
-    CHUNK,
-    Chunk,
-    diagonal_of,
-    dot,
-    find_chunk,
     kernel,
     load_keys,
     load_numbers,
-    lower,
     prefetch_tokens,
     square_of,
     store_row,
@@ -69,7 +65,7 @@ def mean_prepare(
     SPEC: constexpr,
     SOLVING: constexpr,
 ) -> None:
-    """Store the solve (I + strictly lower kₜᵀΦₜₛwₛ)⁻¹, the scores qₜᵀΦₜₛwₛ times it, and the decays.
+    """Store the solve (I + strictly lower kₜᵀΦₜₛwₛ)⁻¹, the scores qₜᵀΦₜₛwₛ times it, and decays.
 
     Scalar decay is stored as a table. Decay by channel is `folded` into copies of q, k and w, and
     the scales are then the state's own decay.

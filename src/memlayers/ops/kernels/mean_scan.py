@@ -9,24 +9,19 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from memlayers.ops.kernels.chunks import CHUNK, Chunk, Piece, chunk_ahead, chunk_of, find_piece
 from memlayers.ops.kernels.decay import load_running
 from memlayers.ops.kernels.mean_prepare import READ, STRETCH, WRITE
+from memlayers.ops.kernels.products import dot, operand
 from memlayers.ops.kernels.tiles import (
-    CHUNK,
     TABLE_ROWS,
-    Chunk,
-    Piece,
-    chunk_ahead,
-    chunk_of,
-    dot,
-    find_piece,
     kernel,
     load_channel_row,
     load_keys,
     load_row,
     load_values,
     matrix_tile,
-    operand,
+    only_if,
     prefetch_entry,
     prefetch_tokens,
     square_of,
@@ -208,8 +203,9 @@ def mean_scan(
     """Scan one piece for one tile of the values: from v to y, or BACKWARD from dy to dv.
 
     With no `out`, summarise the piece instead. A piece maps a state M to F M + M₀, and `borders`
-    takes M₀ and F, at the token where the piece ends. F is found as more value channels, which start
-    as the identity and are given no values. A sequence's first piece starts from its true state.
+    takes M₀ and F, at the token where the piece ends. F is found as more value channels, which
+    start as the identity and are given no values. A sequence's first piece starts from its true
+    state.
     """
     SUMMARY: constexpr = out is None
     ROWS: constexpr = SPEC.summary_rows if SUMMARY else SPEC.value_rows
@@ -237,10 +233,10 @@ def mean_scan(
             at, mask = state_tile(
                 borders, incoming, row, i * SPEC.key_tile, SPEC.summary_rows, SPEC
             )
-            tile = tl.load(at, mask & ~first, other=0.0)
+            tile = tl.load(at, only_if(~first, mask), other=0.0)
         if initial is not None:
             at, mask = public_tile(initial, entry, row, i * SPEC.key_tile, SPEC)
-            tile += tl.trans(tl.load(at, mask & first & has_values, other=0.0))
+            tile += tl.trans(tl.load(at, only_if(first & has_values, mask), other=0.0))
         state = state + (tile,)
 
     chunks = tl.cdiv(tl.minimum(piece.left, piece_size), CHUNK)
@@ -275,7 +271,7 @@ def mean_scan(
             tl.store(at, state[i], mask)
         elif final_out is not None:
             at, mask = public_tile(final_out, entry, row, i * SPEC.key_tile, SPEC)
-            tl.store(at, tl.trans(state[i]), mask & last)
+            tl.store(at, tl.trans(state[i]), only_if(last, mask))
 
 
 @kernel

@@ -16,17 +16,9 @@ from torch.autograd.function import once_differentiable
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import tiling
+from memlayers.ops.kernels.chunks import CHUNK, Chunk, chunk_of, find_piece
 from memlayers.ops.kernels.launch import Pack, Tensors, contiguous, opaque, total_of_group
-from memlayers.ops.kernels.tiles import (
-    CHUNK,
-    Chunk,
-    chunk_of,
-    find_piece,
-    kernel,
-    load_keys,
-    store_keys,
-    token_tile,
-)
+from memlayers.ops.kernels.tiles import kernel, load_keys, only_if, store_keys, token_tile
 from memlayers.ops.kernels.tiling import Spec
 
 TURN = constexpr(2 * math.pi)
@@ -97,7 +89,9 @@ def turn_pairs(
         tl.store(totals, before)
     elif whole_out is not None:
         whole = whole_out + (piece.sequence * SPEC.heads + piece.head) * (SPEC.key_dim // 2) + pairs
-        tl.store(whole, wrapped(before), (pairs < SPEC.key_dim // 2) & (piece.left <= piece_size))
+        tl.store(
+            whole, wrapped(before), only_if(piece.left <= piece_size, pairs < SPEC.key_dim // 2)
+        )
 
 
 @kernel

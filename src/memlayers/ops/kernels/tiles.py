@@ -1,110 +1,27 @@
-"""Finding, loading, storing and multiplying tiles, on the device.
+"""Loading, storing and prefetching tiles, on the device.
 
-Every token tensor is contiguous, [tokens, heads, width]. A batch is a pack of equal sequences.
+Every token tensor is contiguous, [tokens, heads, width].
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import tiling
+from memlayers.ops.kernels.chunks import CHUNK, Chunk
 
-CHUNK = constexpr(tiling.CHUNK)
 TABLE_ROWS = constexpr(tiling.TABLE_ROWS)
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)
-# Six bfloat16 products match float32. The interpreter knows no such mode, and is exact anyway.
-FLOAT32_PRODUCT = constexpr("ieee" if INTERPRETED else "bf16x6")
 
 # Sizes that change from call to call must not make Triton compile again.
 SIZES = ["sequences", "length", "piece_size", "attempt"]
 kernel = triton.jit(do_not_specialize=SIZES)
 
 
-class Piece(NamedTuple):
-    """A run of one sequence's tokens, for one head."""
-
-    sequence: tensor
-    head: tensor
-    index: tensor  # among the sequence's pieces
-    token: tensor  # the first, counted over the whole pack
-    left: tensor  # tokens from there to the end of the sequence; negative if there is no such piece
-    slot: tensor  # of the first chunk, in the buffers that hold something for every chunk
-
-
-class Chunk(NamedTuple):
-    head: tensor
-    token: tensor
-    left: tensor
-    entry: tensor  # in a [slots, heads] buffer
-
-
 @triton.jit
-def load_border(cu_seqlens: tensor, index: tensor, length: tensor) -> tensor:
-    # Clamped, so that a wrong `cu_seqlens` cannot reach outside the tensors.
-    return tl.minimum(tl.maximum(tl.load(cu_seqlens + index), 0), length).to(tl.int32)
-
-
-@triton.jit
-def find_piece(
-    program: tensor,
-    size: tensor,
-    cu_seqlens: tensor,
-    sequences: tensor,
-    length: tensor,
-    SPEC: constexpr,
-) -> Piece:
-    """The piece of `size` tokens that a program works on.
-
-    In a pack, sequence n numbers its pieces from cu_seqlens[n] // size + n. That leaves a few
-    numbers unused, but needs no table, and the host knows a bound without reading the lengths.
-    """
-    number = program // SPEC.heads
-    if cu_seqlens is None:
-        pieces = tl.maximum((length + size - 1) // size, 1)
-        sequence = number // pieces
-        index = number % pieces
-        begin = sequence.to(tl.int64) * length
-        count = length
-        slot = sequence * ((length + CHUNK - 1) // CHUNK)
-    else:
-        sequence = number * 0
-        beyond = sequences
-        while beyond - sequence > 1:
-            middle = (sequence + beyond) // 2
-            reached = load_border(cu_seqlens, middle, length) // size + middle <= number
-            sequence = tl.where(reached, middle, sequence)
-            beyond = tl.where(reached, beyond, middle)
-        begin = load_border(cu_seqlens, sequence, length)
-        count = load_border(cu_seqlens, sequence + 1, length) - begin
-        index = number - begin // size - sequence
-        slot = begin // CHUNK + sequence
-    left = count - index * size
-    left = tl.where((index == 0) | ((index > 0) & (left > 0)), left, -1)
-    token = begin.to(tl.int64) + index * size
-    slot += index * (size // CHUNK)
-    return Piece(sequence.to(tl.int64), program % SPEC.heads, index, token, left, slot)
-
-
-@triton.jit
-def chunk_of(piece: Piece, index: tensor, SPEC: constexpr) -> Chunk:
-    entry = (piece.slot + index).to(tl.int64) * SPEC.heads + piece.head
-    return Chunk(piece.head, piece.token + index * CHUNK, piece.left - index * CHUNK, entry)
-
-
-@triton.jit
-def chunk_ahead(piece: Piece, index: tensor, SPEC: constexpr) -> Chunk:
-    """`chunk_of`, but empty if the index lies before the piece."""
-    chunk = chunk_of(piece, index, SPEC)
-    return Chunk(chunk.head, chunk.token, tl.where(index < 0, 0, chunk.left), chunk.entry)
-
-
-@triton.jit
-def find_chunk(
-    program: tensor, cu_seqlens: tensor, sequences: tensor, length: tensor, SPEC: constexpr
-) -> Chunk:
-    return chunk_of(find_piece(program, CHUNK, cu_seqlens, sequences, length, SPEC), 0, SPEC)
+def only_if(condition: tensor, mask: tensor) -> tensor:
+    """`condition & mask`, which Triton 3.9's interpreter gives the wrong type."""
+    return mask.to(tl.int32) * condition.to(tl.int32) != 0
 
 
 @triton.jit
@@ -327,78 +244,3 @@ def store_matrix(
     DIM: constexpr = SPEC.key_dim
     at, mask = matrix_tile(x, entry, row, column, DIM, DIM, SPEC.key_tile, SPEC.key_tile)
     tl.store(at, tile, mask)
-
-
-@triton.jit
-def lower(x: tensor, DIAGONAL: constexpr = 0) -> tensor:
-    """Zero all above a diagonal, like `torch.tril`."""
-    index = tl.arange(0, x.shape[0])
-    return tl.where(index[:, None] + DIAGONAL >= index[None, :], x, 0.0)
-
-
-@triton.jit
-def with_diagonal(x: tensor, diagonal: tensor) -> tensor:
-    index = tl.arange(0, x.shape[0])
-    return tl.where(index[:, None] == index[None, :], diagonal, x)
-
-
-@triton.jit
-def diagonal_of(x: tensor) -> tensor:
-    return tl.sum(with_diagonal(tl.zeros_like(x), x), 1)
-
-
-@triton.jit
-def operand(x: tensor, SPEC: constexpr) -> tensor:
-    """Round as `dot` does. float16 inputs take bfloat16 too: a state can outgrow their range."""
-    return x.to(tl.float32 if SPEC.float32 else tl.bfloat16)
-
-
-@triton.jit
-def two_parts(x: tensor) -> tuple[tensor, tensor]:
-    """Two bfloat16 tiles whose sum holds 16 bits of x."""
-    # Rounded by hand: a conversion whose result is read back takes a unit that is 8 times slower.
-    x = x.to(tl.float32)
-    high = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
-    return high.to(tl.bfloat16), (x - high).to(tl.bfloat16)
-
-
-@triton.jit
-def dot(
-    a: tensor,
-    b: tensor,
-    total: tensor,
-    SPEC: constexpr,
-    SPLIT: constexpr = False,
-    TURN: constexpr = False,
-) -> tensor:
-    """total + a b, where `total` may be None.
-
-    SPLIT takes each operand that bfloat16 cannot hold as two parts. TURN transposes `a` after it has
-    been rounded, when the tensor cores can do that for nothing.
-    """
-    if SPEC.float32:
-        a = tl.trans(a) if TURN else a
-        return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=FLOAT32_PRODUCT)
-    else:
-        SPLIT_A: constexpr = SPLIT and a.dtype != tl.bfloat16
-        SPLIT_B: constexpr = SPLIT and b.dtype != tl.bfloat16
-        if SPLIT_B:
-            b, b_low = two_parts(b)
-        b = b.to(tl.bfloat16)
-        if SPLIT_A:
-            a, a_low = two_parts(a)
-            total = tl.dot(tl.trans(a_low) if TURN else a_low, b, total)
-        a = tl.trans(a.to(tl.bfloat16)) if TURN else a.to(tl.bfloat16)
-        if SPLIT_B:
-            total = tl.dot(a, b_low, total)
-        return tl.dot(a, b, total)
-
-
-@triton.jit
-def add_products(total: tensor, a: tensor, b: tensor, SPEC: constexpr) -> tensor:
-    """Add the column sums of a ∘ b to the diagonal of `total`.
-
-    Multiplying the elements would be simpler, and wrong on Hopper: if a pipelined loop feeds a load
-    both to `dot` and to other work, Triton 3.6 gives it one buffer too few and overwrites it in use.
-    """
-    return dot(a, b, total, SPEC, TURN=True)

@@ -1,4 +1,4 @@
-"""What a kernel is compiled for. Tiles follow from the shapes and the device, with no autotuning."""
+"""What a kernel is compiled for. Tiles follow from the shapes and the device: no autotuning."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -8,6 +8,8 @@ import triton
 
 CHUNK = 64
 TABLE_ROWS = 4
+# Gluon changes with each release, so only one that was tested on a GPU takes it.
+GLUON_TESTED = triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,12 @@ def square(spec: Spec) -> Spec:
 
 
 @functools.cache
+def whole_rows(spec: Spec, warps: int) -> Spec:
+    """For kernels with no products, which take all of a key at once."""
+    return replace(spec, key_tile=_tile(spec.key_dim, 256), warps=warps)
+
+
+@functools.cache
 def for_mean_prepare(spec: Spec, gpu: Gpu) -> Spec:
     if spec.diagonal or spec.float32 or not gpu.roomy:
         return square(spec)
@@ -108,10 +116,9 @@ def for_mean_prepare(spec: Spec, gpu: Gpu) -> Spec:
 @functools.cache
 def for_products(spec: Spec, gpu: Gpu) -> Spec:
     """For the kernels that multiply each chunk's tokens by its recorded states."""
-    stages = (
-        1 if spec.float32 or not gpu.roomy else 3 if spec.diagonal or spec.value_dim > 128 else 2
-    )
-    return replace(square(spec), stages=stages)
+    if spec.float32 or not gpu.roomy:
+        return square(spec)
+    return replace(square(spec), stages=3 if spec.diagonal or spec.value_dim > 128 else 2)
 
 
 @functools.cache
@@ -144,14 +151,6 @@ def for_gain_scan(spec: Spec, gpu: Gpu) -> Spec:
     return replace(spec, key_tile=tile, warps=8 if tile == 128 else 4)
 
 
-def suits_gluon(spec: Spec, gpu: Gpu) -> bool:
-    """Whether `gain_hopper` can run a scan. Gluon changes with each release, so only those that
-    were tested on a GPU take it, and the interpreter has none."""
-    tested = triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret
-    return (
-        tested
-        and gpu.hopper
-        and not spec.diagonal
-        and spec.key_tiles == 1
-        and spec.key_dim % 16 == 0
-    )
+@functools.cache
+def for_gluon_mean_scan(spec: Spec) -> Spec:
+    return replace(spec, key_tile=_tile(spec.key_dim, 256), value_tile=64, warps=4, stages=1)

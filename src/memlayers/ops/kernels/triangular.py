@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from memlayers.ops.kernels.tiles import CHUNK, dot, two_parts, with_diagonal
+from memlayers.ops.kernels.chunks import CHUNK
+from memlayers.ops.kernels.products import dot, two_parts, with_diagonal
 
 PANEL = constexpr(16)
 
@@ -87,8 +88,9 @@ def eliminate(
     """Eliminate a panel's pivots from its later columns. Returns those, the same over their pivots,
     and the spreads.
 
-    The axes are groups of rows, the rows of a group, and the columns. Every group has its own copy of
-    the pivots' rows, within one warp. So no pivot waits for a barrier: each gather is one shuffle.
+    The axes are groups of rows, the rows of a group, and the columns. Every group has its own copy
+    of the pivots' rows, within one warp. So no pivot waits for a barrier: each gather is one
+    shuffle.
     """
     lane = tl.arange(0, PANEL)[None, :]
     block, rest = columns_of(pivot_rows), columns_of(rows)

@@ -1,0 +1,96 @@
+"""Which tokens a program works on. A batch is a pack of equal sequences."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from memlayers.ops.kernels import tiling
+
+CHUNK = constexpr(tiling.CHUNK)
+
+
+class Piece(NamedTuple):
+    """A run of one sequence's tokens, for one head."""
+
+    sequence: tensor
+    head: tensor
+    index: tensor  # among the sequence's pieces
+    token: tensor  # the first, counted over the whole pack
+    left: tensor  # tokens from there to the end of the sequence; negative if there is no such piece
+    slot: tensor  # of the first chunk, in the buffers that hold something for every chunk
+
+
+class Chunk(NamedTuple):
+    head: tensor
+    token: tensor
+    left: tensor
+    entry: tensor  # in a [slots, heads] buffer
+
+
+@triton.jit
+def load_border(cu_seqlens: tensor, index: tensor, length: tensor) -> tensor:
+    # Clamped, so that a wrong `cu_seqlens` cannot reach outside the tensors.
+    return tl.minimum(tl.maximum(tl.load(cu_seqlens + index), 0), length).to(tl.int32)
+
+
+@triton.jit
+def find_piece(
+    program: tensor,
+    size: tensor,
+    cu_seqlens: tensor,
+    sequences: tensor,
+    length: tensor,
+    SPEC: constexpr,
+) -> Piece:
+    """The piece of `size` tokens that a program works on.
+
+    In a pack, sequence n numbers its pieces from cu_seqlens[n] // size + n. That leaves a few
+    numbers unused, but needs no table, and the host knows a bound without reading the lengths.
+    """
+    number = program // SPEC.heads
+    if cu_seqlens is None:
+        pieces = tl.maximum((length + size - 1) // size, 1)
+        sequence = number // pieces
+        index = number % pieces
+        begin = sequence.to(tl.int64) * length
+        count = length
+        slot = sequence * ((length + CHUNK - 1) // CHUNK)
+    else:
+        sequence = number * 0
+        beyond = sequences
+        while beyond - sequence > 1:
+            middle = (sequence + beyond) // 2
+            reached = load_border(cu_seqlens, middle, length) // size + middle <= number
+            sequence = tl.where(reached, middle, sequence)
+            beyond = tl.where(reached, beyond, middle)
+        begin = load_border(cu_seqlens, sequence, length)
+        count = load_border(cu_seqlens, sequence + 1, length) - begin
+        index = number - begin // size - sequence
+        slot = begin // CHUNK + sequence
+    left = count - index * size
+    left = tl.where((index == 0) | ((index > 0) & (left > 0)), left, -1)
+    token = begin.to(tl.int64) + index * size
+    slot += index * (size // CHUNK)
+    return Piece(sequence.to(tl.int64), program % SPEC.heads, index, token, left, slot)
+
+
+@triton.jit
+def chunk_of(piece: Piece, index: tensor, SPEC: constexpr) -> Chunk:
+    entry = (piece.slot + index).to(tl.int64) * SPEC.heads + piece.head
+    return Chunk(piece.head, piece.token + index * CHUNK, piece.left - index * CHUNK, entry)
+
+
+@triton.jit
+def chunk_ahead(piece: Piece, index: tensor, SPEC: constexpr) -> Chunk:
+    """`chunk_of`, but empty if the index lies before the piece."""
+    chunk = chunk_of(piece, index, SPEC)
+    return Chunk(chunk.head, chunk.token, tl.where(index < 0, 0, chunk.left), chunk.entry)
+
+
+@triton.jit
+def find_chunk(
+    program: tensor, cu_seqlens: tensor, sequences: tensor, length: tensor, SPEC: constexpr
+) -> Chunk:
+    return chunk_of(find_piece(program, CHUNK, cu_seqlens, sequences, length, SPEC), 0, SPEC)
