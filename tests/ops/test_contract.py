@@ -146,7 +146,9 @@ def expanded(x):
 def test_strides_of_inputs_and_gradients(case, rearrange):
     inputs = {name: rearrange(x) for name, x in make_inputs(case).items()}
     got = evaluate(case, inputs, rearrange=rearrange)
-    case.assert_close(got, expected(case, inputs, rearrange=rearrange))
+    plain = {name: x.contiguous() for name, x in inputs.items()}
+    want = evaluate(case, plain, rearrange=lambda gradient: rearrange(gradient).contiguous())
+    torch.testing.assert_close(got, want)
 
 
 @on_backends([*EVERY_RULE[1:]], interpreted=[Case("delta", length=5)])

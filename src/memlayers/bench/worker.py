@@ -58,8 +58,11 @@ class Steps(NamedTuple):
 
     def time_wall(self, job: Job) -> Figures:
         work = self._work(job)
+        # Waking autograd's thread is paid once a backward pass, however many ops that has.
+        with torch.autograd.set_multithreading_enabled(not isinstance(job.case, OpCase)):
+            wall = measure.wall_seconds(work.call, self.device)
         return {
-            "wall_ms": 1e3 * measure.wall_seconds(work.call, self.device) / work.units,
+            "wall_ms": 1e3 * wall / work.units,
             "extra_mib": measure.extra_bytes(work.call, self.device) / MIB,
             "state_mib": work.state_bytes and work.state_bytes / MIB,
             "least_bytes": work.least_bytes,
