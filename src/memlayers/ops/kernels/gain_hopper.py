@@ -203,7 +203,7 @@ def factor_gram(gram: tensor, table: tensor) -> tuple[tensor, tensor]:
     NARROW: constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1], [16, 8])
     RIGHT: constexpr = gl.DotOperandLayout(1, NARROW, 2)
     rows, _ = grid(CHUNK, PANEL, NARROW)
-    pending, done, spread = (), (), 0.0
+    pending, done, spread = (), (), 0.0  # type: tl.tuple, tl.tuple, tensor
     for i in gl.static_range(CHUNK // PANEL):
         pending = pending + (gl.convert_layout(panels_of(gram)[i], NARROW, assert_trivial=True),)
     for index in gl.static_range(CHUNK // PANEL):
