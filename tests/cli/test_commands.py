@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -48,6 +49,14 @@ def test_a_seed_repeats_a_sample(trained):
     command = ("generate", trained[0], "one", "--temperature", 5, "--max-tokens", 8, "--seed")
     first, again, other = (invoke(*command, seed).stdout for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_generate_names_weights_that_were_cut_off(trained, tmp_path):
+    run = shutil.copytree(trained[0], tmp_path / "run")
+    os.truncate(run / "model.safetensors", 500)
+    result = invoke("generate", run, "one")
+    assert result.exit_code == 1
+    assert "damaged or cut off" in result.stderr
 
 
 def test_a_run_is_a_standard_model(trained):

@@ -1,8 +1,9 @@
 """`memlayers generate`."""
 
+import json
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -23,19 +24,18 @@ def generate(
         raise FileNotFoundError(f"{folder}: holds no finished model (config.json is missing)")
 
     import torch
-    from transformers import AutoModelForCausalLM, TextStreamer
+    from transformers import TextStreamer
 
-    import memlayers.model  # noqa: F401  (registers the model with the Auto classes)
-    from memlayers.training.tokenizer import load_tokenizer
+    from memlayers.evaluation.loading import load_model
 
     class Printer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
             super().on_finalized_text(_CONTROL_CHARACTERS.sub("\ufffd", text), stream_end)
 
-    tokenizer = load_tokenizer(folder)
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
-    inputs = tokenizer(prompt, return_tensors="pt", split_special_tokens=True).to(device)
+    saved_dtype = json.loads((folder / "config.json").read_bytes()).get("dtype")
+    model: Any  # the annotations of `generate` refuse its own keywords
+    model, tokenizer = load_model(folder, saved_dtype or "float32")
+    inputs = tokenizer(prompt, return_tensors="pt", split_special_tokens=True).to(model.device)
     if not inputs["input_ids"].numel():
         raise ValueError("the prompt is empty; give some text to continue")
     if seed is None:
@@ -43,10 +43,11 @@ def generate(
     else:
         torch.manual_seed(seed)
     sampling = {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
-    model.to(device).generate(
+    model.generate(
         inputs["input_ids"],
         attention_mask=inputs["attention_mask"],
         max_new_tokens=max_tokens,
+        use_cache=True,
         do_sample=bool(temperature),
         pad_token_id=tokenizer.eos_token_id,
         streamer=Printer(tokenizer, skip_special_tokens=True),
