@@ -6,6 +6,7 @@ import torch
 from layers.builders import WIDTH, assert_close, build_layer, noise
 from memlayers.layers import Sequences
 from memlayers.layers.norm import GatedNorm, Norm
+from memlayers.layers.recurrence import op_controls
 from memlayers.layers.routing import Segments
 from memlayers.model.causal_lm import _total_cross_entropy
 from memlayers.model.decoder import _swiglu
@@ -52,10 +53,41 @@ def test_the_convolution(preset, masked, continued, options, dtype, device):
         inputs.append(noise(210, layer.memory_parts.total, device=device, seed=3))
 
     def convolve(fused, by_token, by_row=None):
-        qkv, parts = layer._convolve(by_token, by_row, segments, history, fused)
-        return *qkv, *parts.values(), segments.to_rows(by_token, fused)
+        qkv, *others = layer._convolve(
+            by_token, by_row, segments, history, (2, 35 * segments.slots), fused
+        )
+        return *qkv, *others, segments.to_rows(by_token, fused)
 
     compare(convolve, inputs, dtype, layer.conv)
+
+
+@pytest.mark.parametrize("preset", ["mamba2", "gated_deltanet", "bayesian"])
+def test_the_controls(preset, dtype, device):
+    layer = build_layer(preset, num_heads=3, num_key_heads=1).to(device)
+    x, v = 2 * noise(70, 20, device=device), torch.empty(2, 35, 3, 1)
+    x[:2, :9] = torch.tensor([[-15.0], [35.0]])
+    x[0, 3:6] = 0  # or this row's r² would outweigh all others
+
+    def controls(fused, x):
+        arguments = op_controls(layer.dynamics, layer.rule, x[:, :16], v, fused)
+        return [part.flatten(2) for part in arguments.values()]
+
+    compare(controls, [x], dtype, torch.nn.ModuleList([layer.dynamics, layer.rule]))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_memories": 17, "top_k": 3, "shared_memory": False}])
+def test_the_router_and_the_sort(options, dtype, device):
+    layer = build_layer("mom", hidden_size=80, **options).to(device)
+    x = noise(2, 70, 80, device=device)
+    compare(lambda fused, x: layer.router(x, fused)[::2], [x.flatten(0, 1)], dtype, layer.router)
+    x[0, 9] = torch.nan
+    routes = [layer.router.float()(x.flatten(0, 1), fused) for fused in (True, False)]
+    assert torch.equal(routes[0].memories[10:], routes[1].memories[10:])
+    assert len(set(routes[0].memories[9].tolist()) & set(range(layer.config.total_memories))) == 3
+    sequences = Sequences.of(x, x[..., 0] > -1, torch.tensor([0, 1, 1, 66, 130], device=device))
+    sorts = [Segments.of(sequences, routes[0], layer.config.total_memories, f) for f in (1, 0)]
+    for got, expected in zip(*sorts, strict=True):
+        assert torch.equal(torch.as_tensor(got), torch.as_tensor(expected))
 
 
 @pytest.mark.parametrize("slots", [1, 3])
@@ -63,7 +95,7 @@ def test_the_gated_norm(slots, dtype, device):
     norm = GatedNorm(200, 1e-6).to(device)
     norm.weight.data = noise(200, device=device)
     inverse = noise(37 * slots, device=device).argsort() if slots > 1 else None
-    inputs = [noise(37 * slots, 2, 200, device=device), noise(37, 416, device=device, seed=2)]
+    inputs = [noise(37, slots, 2, 200, device=device), noise(37, 416, device=device, seed=2)]
     inputs += [noise(37, slots, device=device, seed=3)] * (slots > 1)
 
     def gated(fused, y, gate, weights=None):

@@ -68,7 +68,7 @@ def _or_history(inputs: Tensor, history: Tensor | None, segment: Tensor, time: T
 
 
 def activate(qkv: Tensor, heads: list[int]) -> tuple[Tensor, ...]:
-    """Split [rows, C] into heads. `heads` has their number and size for keys, then for values."""
+    """Split [..., C] into heads. `heads` has their number and size for keys, then for values."""
     keys, values = heads[:2], heads[2:]
     q, k, v = F.silu(qkv).split([keys[0] * keys[1]] * 2 + [values[0] * values[1]], -1)
     q, k = _unit(q.unflatten(-1, keys), keys[1] ** -0.5), _unit(k.unflatten(-1, keys), 1.0)

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from memlayers import ops
 from memlayers.layers.config import LayerConfig
 from memlayers.layers.convolution import UNIT_EPS, ShortConvolution, activate
-from memlayers.layers.linear import GroupedLinear, Linear, Parts, uses_kernels, widen
+from memlayers.layers.linear import GroupedLinear, Linear, Parts, uses_kernels
 from memlayers.layers.norm import GatedNorm
-from memlayers.layers.recurrence import Dynamics, WriteRule, step_controls
+from memlayers.layers.recurrence import Dynamics, WriteRule, op_controls
 from memlayers.layers.routing import Router, Segments, balance_loss
 from memlayers.layers.sequences import Sequences, check_hidden
 from memlayers.layers.state import LayerOutput, MemoryState, check_state
+from memlayers.ops.types import state_dtype
 
 
 class MemoryLayer(nn.Module):
@@ -38,6 +39,10 @@ class MemoryLayer(nn.Module):
             )
         else:
             self.in_parts = Parts({"qkv": sum(self.qkv_widths), "gate": values} | controls)
+        # Each projection as the block takes it apart: the convolution's input first, then the
+        # gate if it has one, and last the controls with the padding.
+        layouts = [(self.in_parts, 2)] + ([(self.memory_parts, 1)] if config.routed else [])
+        self.splits = [[*parts.widths[:n], sum(parts.widths[n:])] for parts, n in layouts]
         self.in_proj = Linear(config.hidden_size, self.in_parts.total)
         if config.conv_size:
             self.conv = ShortConvolution(sum(self.qkv_widths), config.conv_size)
@@ -93,16 +98,12 @@ class MemoryLayer(nn.Module):
         fused = uses_kernels(backend, x, config.head_dim)
         x = sequences.clear_padding(x).flatten(0, 1)
         by_token = self.in_proj(x)  # first, so that a GPU has work while the host sorts the rows
-        route = self.router(x) if config.routed else None
-        segments, by_row = Segments.of(sequences, route, config.total_memories), None
+        route = self.router(x, fused) if config.routed else None
+        segments, by_row = Segments.of(sequences, route, config.total_memories, fused), None
         if config.routed:
             starts = segments.cu_seqlens[:-1].view(-1, sequences.total)[:, 0]
             by_row = self.memory_proj(segments.to_rows(x.to(by_token.dtype), fused), starts)
         mean, cov, history = _by_segment(state)
-        qkv, parts = self._convolve(by_token, by_row, segments, history, fused)
-        gate = parts.pop("gate")
-        if route is None:
-            parts = {name: segments.to_rows(part) for name, part in parts.items()}
 
         options: dict[str, Any] = {"backend": backend, "return_state": return_state}
         options["state"] = None if mean is None else ops.State(mean, cov)
@@ -113,10 +114,16 @@ class MemoryLayer(nn.Module):
             shape = tuple(batch_shape)
         else:
             shape, options["cu_seqlens"] = (1, segments.segment.shape[0]), segments.cu_seqlens
-        y, final, report = self._recur(qkv, parts, shape, options)
+        (q, k, v), gate, controls = self._convolve(
+            by_token, by_row, segments, history, shape, fused
+        )
+        if route is None:
+            controls = segments.to_rows(controls)
+        options |= op_controls(self.dynamics, self.rule, controls, v, fused)
+        y, final, *reports = getattr(ops, config.rule)(q, k, v, **options)
 
         weights = None if route is None else route.weights
-        y = self.out_norm(y.flatten(0, 1), gate, weights, segments.inverse, fused)
+        y = self.out_norm(y, gate, weights, segments.inverse, fused)
         hidden = self.out_proj(y).unflatten(0, batch_shape)
 
         state = None
@@ -125,17 +132,20 @@ class MemoryLayer(nn.Module):
             lead = (config.total_memories, sequences.total)
             held = [None if part is None else part.unflatten(0, lead) for part in (*final, history)]
             state = MemoryState._make(held)
-        if report is not None:
-            slots = (segments.to_tokens(part.flatten(0, 1)) for part in report)
+        report = None
+        if diagnostics:
+            slots = (segments.to_tokens(part.flatten(0, 1)) for part in reports[0])
             per_token = (part if config.routed else part.squeeze(1) for part in slots)
             report = ops.Diagnostics(*(part.unflatten(0, batch_shape) for part in per_token))
         if route is None:
-            return LayerOutput(hidden, state, widen(x.new_zeros(())), None, report)
+            return LayerOutput(
+                hidden, state, x.new_zeros((), dtype=state_dtype(x.dtype)), None, report
+            )
         memories = route.memories[:, : config.top_k].unflatten(0, batch_shape)
-        memories = memories.masked_fill(~sequences.real[..., None], -1)
-        return LayerOutput(
-            hidden, state, balance_loss(route, segments, sequences), memories, report
-        )
+        if not sequences.are_rows:
+            memories = memories.masked_fill(~sequences.real[..., None], -1)
+        loss = balance_loss(route, segments, sequences, config.top_k)
+        return LayerOutput(hidden, state, loss, memories, report)
 
     def step(
         self, x: Tensor, state: MemoryState, residual: Tensor, backend: str, fused: bool
@@ -146,29 +156,27 @@ class MemoryLayer(nn.Module):
         """
         config, keys = self.config, self.qkv_widths[0]
         by_token = self.in_proj.step(x, fused)
-        parts, kv, slots, weights = self.in_parts.split(by_token), by_token[:, keys:], None, None
+        joined, gate, controls = by_token.split(self.splits[0], 1)
+        kv, slots, weights = joined[:, keys:], None, None
         if config.routed:
             slots, weights = self.router.step(x, fused)
-            kv, slots = self.memory_proj.step(x, slots, fused), slots.flatten()
-            parts |= self.memory_parts.split(kv)
+            kv, controls = self.memory_proj.step(x, slots, fused).split(self.splits[1], 1)
+            slots = slots.flatten()
         mean, cov, history = _by_segment(state)
         if fused and config.conv_size:
             from memlayers.ops.kernels.decoding import convolve
 
             qkv = convolve(by_token, kv, self.conv.weight, history, slots, self.heads, UNIT_EPS)
         else:
-            joined = parts.get("qkv")
-            if joined is None:
-                joined = torch.cat(
-                    [parts["q"].repeat_interleave(len(kv) // len(x), 0), parts["kv"]], 1
-                )
+            if config.routed:
+                joined = torch.cat([joined.repeat_interleave(len(kv) // len(x), 0), kv], 1)
             if config.conv_size:
                 joined = self.conv.step(joined, history, slots)
             qkv = activate(joined, self.heads)
         q, k, v = (part[:, None] for part in qkv)
-        controls = step_controls(self.dynamics, self.rule, parts, v, fused)
-        y = ops.step(config.rule, q, k, v, ops.State(mean, cov), slots, backend=backend, **controls)
-        y = self.out_norm(y.squeeze(1), parts["gate"], weights, None, fused)
+        options = op_controls(self.dynamics, self.rule, controls, v, fused)
+        y = ops.step(config.rule, q, k, v, ops.State(mean, cov), slots, backend=backend, **options)
+        y = self.out_norm(y, gate, weights, None, fused)
         return self.out_proj.step(y, fused, residual)
 
     def _convolve(
@@ -177,10 +185,10 @@ class MemoryLayer(nn.Module):
         by_row: Tensor | None,
         segments: Segments,
         history: Tensor | None,
+        shape: tuple[int, ...],
         fused: bool,
-    ) -> tuple[Any, dict[str, Tensor]]:
-        """Each row's q, k and v, and the other parts of the two projections."""
-        layouts = [self.in_parts] if by_row is None else [self.in_parts, self.memory_parts]
+    ) -> tuple[Any, Tensor, Tensor]:
+        """q, k and v, with the rows as `shape`; the gate; and the last projection's controls."""
         trains_history = history is not None and history.requires_grad
         if fused and self.config.conv_size and not trains_history:
             from memlayers.ops.kernels.convolution import Convolve
@@ -188,20 +196,18 @@ class MemoryLayer(nn.Module):
             taps = self.conv.weight.T.contiguous()
             history = None if history is None else history.contiguous()
             order = segments.token, segments.segment, segments.cu_seqlens, segments.inverse
-            shapes = self.heads, [layout.widths for layout in layouts]
-            outputs = Convolve.apply(by_token, by_row, taps, history, *order, *shapes, UNIT_EPS)
-            names = [name for layout in layouts for name in (*layout.names[1:], None)]
-            others = zip(names, outputs[3:], strict=True)
-            return outputs[:3], {name: part for name, part in others if name is not None}
+            settings = [*shape, *self.heads], self.splits, UNIT_EPS
+            outputs = Convolve.apply(by_token, by_row, taps, history, *order, *settings)
+            return outputs[:3], outputs[3], outputs[-1]
 
-        parts = self.in_parts.split(by_token)
-        qkv = segments.to_rows(parts.pop(self.in_parts.names[0]))
+        qkv, gate, controls = by_token.split(self.splits[0], 1)
+        qkv = segments.to_rows(qkv)
         if by_row is not None:
-            parts |= self.memory_parts.split(by_row)
-            qkv = torch.cat([qkv, parts.pop("kv")], -1)
+            kv, controls = by_row.split(self.splits[1], 1)
+            qkv = torch.cat([qkv, kv], 1)
         if self.config.conv_size:
             qkv = self.conv(qkv, segments, history)
-        return activate(qkv, self.heads), parts
+        return activate(qkv.unflatten(0, shape), self.heads), gate, controls
 
     def _next_history(
         self, by_token: Tensor, by_row: Tensor | None, segments: Segments, history: Tensor | None
@@ -218,17 +224,6 @@ class MemoryLayer(nn.Module):
         if not self.config.conv_size:
             return None
         return self.conv.next_history(inputs_of, segments, history)
-
-    def _recur(
-        self, qkv: Any, parts: dict[str, Tensor], shape: tuple[int, ...], options: dict[str, Any]
-    ) -> tuple[Tensor, Any, Any]:
-        """One op over all segments, which sees the rows as `shape`."""
-        q, k, v = (part.unflatten(0, shape) for part in qkv)
-        parts = {name: part.unflatten(0, shape) for name, part in parts.items()}
-        dynamics, step = self.dynamics(parts, v)
-        op = getattr(ops, self.config.rule)
-        y, final, *report = op(q, k, v, **self.rule(parts, step), **dynamics, **options)
-        return y, final, report[0] if report else None
 
     def check_state(self, state: object, num_sequences: int) -> None:
         config = self.config

@@ -24,9 +24,10 @@ class GatedNorm(nn.RMSNorm):
     def forward(  # type: ignore[override]
         self, y: Tensor, gate: Tensor, weights: Tensor | None, inverse: Tensor | None, fused: bool
     ) -> Tensor:
-        """`y` is [rows, H, m]. `inverse` lists each token's rows, if they are out of order."""
+        """`y` is an op's reads. `inverse` lists each token's rows, if they are out of order."""
         if fused:
             return _by_kernel(self, y, gate, weights, inverse, gate.dtype)
+        y = y.flatten(0, 1)
         if inverse is not None:
             y = y.index_select(0, inverse)
         if weights is not None:

@@ -99,48 +99,51 @@ class WriteRule(nn.Module):
             nn.init.constant_(self.write_bias, WRITE_BIAS)
             nn.init.constant_(self.noise_bias, NOISE_BIAS)
 
-    def forward(self, parts: dict[str, Tensor], step: Tensor | None) -> dict[str, Any]:
-        """The rule's own arguments to its op."""
+    def forward(self, parts: dict[str, Tensor], step: Any) -> list[Tensor]:
+        """The step size, the delta rule's rate, or ℓ² and r²."""
         config = self.config
         if config.rule == "additive":
-            return self.arguments(step)
+            return [step]
         write = widen(parts["write"])
         if config.rule == "delta":
-            return self.arguments(write.sigmoid())
+            return [write.sigmoid()]
 
         # With unit keys and no carry, r² = ℓ² exp(−b) is the delta rule at the rate sigmoid(b).
         process_var = MIN_PROCESS_VAR + F.softplus(widen(parts["noise"]) + self.noise_bias)
         write = (write + self.write_bias).clamp(-MAX_WRITE_LOGIT, MAX_WRITE_LOGIT)
         obs_var = process_var[..., None] * (-write).exp().unflatten(-1, (config.num_heads, -1))
-        return self.arguments(None, process_var, obs_var)
-
-    def arguments(
-        self, strength: Tensor | None, process_var: Any = None, obs_var: Any = None
-    ) -> dict[str, Any]:
-        config = self.config
-        if config.rule == "additive":
-            return {"weight": strength if config.step_weight else None}
-        if config.rule == "delta":
-            return {"rate": strength}
-        noises = {"process_var": process_var, "obs_var": obs_var}
-        if config.carry < 1:
-            noises["log_carry"] = math.log(config.carry) if config.carry else -math.inf
-        return noises
+        return [process_var, obs_var]
 
 
-def step_controls(
-    dynamics: Dynamics, rule: WriteRule, parts: dict[str, Tensor], v: Tensor, fused: bool
+def op_controls(
+    dynamics: Dynamics, rule: WriteRule, projected: Tensor, v: Tensor, fused: bool
 ) -> dict[str, Any]:
-    """Both modules' arguments to `ops.step`, from projections [rows, width]."""
-    if not fused or dynamics.kind != "scalar":
-        parts = {name: part[:, None] for name, part in parts.items()}
-        decay, step = dynamics(parts, v)
-        return decay | rule(parts, step)
-    from memlayers.ops.kernels import decoding
+    """The op's arguments, from rows that start with both modules' projections. v is the op's."""
+    config = rule.config
+    arguments: dict[str, Any]
+    if fused and dynamics.kind == "scalar" and config.noise_groups == 1:
+        from memlayers.ops.kernels.controls import Controls
 
-    biases = (rule.write_bias, rule.noise_bias) if "noise" in parts else (None, None)
-    parameters, groups = (dynamics.A_log, dynamics.dt_bias, *biases), rule.config.noise_groups
-    groups = groups if "noise" in parts else 1
-    limits = MIN_PROCESS_VAR, MAX_WRITE_LOGIT
-    log_decay, *writing = decoding.controls(parts, parameters, groups, *limits)
-    return {"log_decay": log_decay} | rule.arguments(*writing)
+        parameters = [dynamics.A_log, dynamics.dt_bias]
+        if config.rule == "bayesian":
+            parameters += [rule.write_bias, rule.noise_bias]
+        limits = [MIN_PROCESS_VAR, MAX_WRITE_LOGIT]
+        settings = config.rule, limits, list(v.shape[:3])
+        log_decay, *numbers = Controls.apply(projected, *settings, *parameters)
+        arguments = {"log_decay": log_decay}
+    else:
+        widths = dynamics.widths | rule.widths
+        used = projected[:, : sum(widths.values())].unflatten(0, v.shape[:2])
+        parts = (
+            dict(zip(widths, used.split(list(widths.values()), -1), strict=True)) if widths else {}
+        )
+        arguments, step = dynamics(parts, v)
+        numbers = rule(parts, step)
+
+    if config.rule == "bayesian":
+        arguments["process_var"], arguments["obs_var"] = numbers
+        if config.carry < 1:
+            arguments["log_carry"] = math.log(config.carry) if config.carry else -math.inf
+    elif config.rule == "delta" or config.step_weight:
+        arguments["rate" if config.rule == "delta" else "weight"] = numbers[0]
+    return arguments

@@ -15,6 +15,8 @@ from memlayers.layers.config import LayerConfig
 from memlayers.layers.linear import INIT_STD, widen
 from memlayers.layers.sequences import Sequences
 
+MAX_FUSED_MEMORIES = 63  # the kernels hold a number for each, in registers
+
 
 class Route(NamedTuple):
     """Where each token goes. A token has one slot for each memory that it visits."""
@@ -35,21 +37,31 @@ class Segments(NamedTuple):
     token: Tensor | None  # [rows], each row's token
 
     @classmethod
-    def of(cls, sequences: Sequences, route: Route | None, total_memories: int) -> "Segments":
+    def of(
+        cls, sequences: Sequences, route: Route | None, total_memories: int, fused: bool = False
+    ) -> "Segments":
         segment, total = sequences.ids.flatten(), total_memories * sequences.total
-        slots, order, inverse, token = 1, None, None, None
-        if route is not None:
-            slots = route.memories.shape[1]
-            segment = route.memories * sequences.total + segment[:, None]
-            segment = segment.masked_fill(~sequences.real.reshape(-1, 1), total).flatten()
-        if route is not None or sequences.masked:
+        slots = 1 if route is None else route.memories.shape[1]
+        order = inverse = token = None
+        if route is not None and fused and total_memories <= MAX_FUSED_MEMORIES:
+            from memlayers.ops.kernels.routing import sort_rows
+
+            tensors = route.memories.contiguous(), segment.contiguous()
+            segment, order, inverse, token = sort_rows(*tensors, sequences.total, total_memories)
+        elif route is not None or sequences.masked:
+            if route is not None:
+                segment = route.memories * sequences.total + segment[:, None]
+                segment = segment.masked_fill(~sequences.real.reshape(-1, 1), total).flatten()
             # A radix sort takes half as long on 32-bit keys.
             segment, order = segment.int().sort(stable=True)
             places = torch.arange(order.shape[0], device=order.device)
             inverse, token = torch.empty_like(order).scatter_(0, order, places), order // slots
         starts = torch.arange(total + 1, device=segment.device, dtype=segment.dtype)
-        cu_seqlens = torch.searchsorted(segment.contiguous(), starts, out_int32=True)
-        return cls(cu_seqlens, segment.clamp(max=total - 1), slots, order, inverse, token)
+        segment = segment.contiguous()
+        cu_seqlens = torch.searchsorted(segment, starts, out_int32=True)
+        if not sequences.are_rows:
+            segment = segment.clamp(max=total - 1)
+        return cls(cu_seqlens, segment, slots, order, inverse, token)
 
     def to_rows(self, x: Tensor, fused: bool = False) -> Tensor:
         """[tokens, ...] to [rows, ...]."""
@@ -102,7 +114,12 @@ class Router(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=INIT_STD)
 
-    def forward(self, x: Tensor) -> Route:
+    def forward(self, x: Tensor, fused: bool = False) -> Route:
+        if fused and self.config.total_memories <= MAX_FUSED_MEMORIES:
+            from memlayers.ops.kernels.routing import ChooseMemories
+
+            top_k, slots = self.config.top_k, self.config.top_k + self.config.shared_memory
+            return Route(*ChooseMemories.apply(x.contiguous(), self.weight, top_k, slots))
         # Rounding the logits to 16 bits would make ties common.
         with torch.autocast(x.device.type, enabled=False):
             x = widen(x)
@@ -116,7 +133,7 @@ class Router(nn.Module):
 
     def step(self, x: Tensor, fused: bool) -> tuple[Tensor, Tensor]:
         """For one token of each of N sequences: its segments e · N + n, and their weights."""
-        if fused:
+        if fused and self.config.total_memories <= MAX_FUSED_MEMORIES:
             from memlayers.ops.kernels import decoding
 
             return decoding.route(x, self.weight, self.config.top_k, self.config.shared_memory)
@@ -124,15 +141,16 @@ class Router(nn.Module):
         return memories * len(x) + torch.arange(len(x), device=x.device)[:, None], weights
 
 
-def balance_loss(route: Route, segments: Segments, sequences: Sequences) -> Tensor:
+def balance_loss(route: Route, segments: Segments, sequences: Sequences, top_k: int) -> Tensor:
     """E · Σᵢ fᵢ pᵢ of each sequence, averaged by real tokens.
 
     A sequence's length times pᵢ is the sum of its tokens' scores, so this is one sum over tokens.
     """
     num_memories = route.scores.shape[1]
     visits = segments.cu_seqlens.diff().view(-1, sequences.total)[:num_memories].T
-    index = sequences.ids.flatten()
-    lengths = index.new_zeros(sequences.total + 1).scatter_add(0, index, torch.ones_like(index))
-    # The extra row of zeros is the padding's.
-    shares = F.pad(visits, (0, 0, 0, 1)).to(route.scores.dtype) / lengths.clamp(min=1)[:, None]
-    return num_memories * (shares[index] * route.scores).sum() / lengths[:-1].sum().clamp(min=1)
+    loads = visits.sum(1, keepdim=True, dtype=route.scores.dtype)  # top_k times each length
+    shares = visits / loads.clamp(min=1)
+    if not sequences.are_rows:
+        shares = F.pad(shares, (0, 0, 0, 1))  # the padding's
+    total = (shares[sequences.ids] * route.scores.unflatten(0, sequences.ids.shape)).sum()
+    return total * (num_memories * top_k**2) / loads.sum().clamp(min=1)

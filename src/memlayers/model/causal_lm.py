@@ -73,8 +73,9 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
             stepper: Takes the one token in `input_ids`. `generate` passes it, and nothing else.
         """
         if stepper is not None and input_ids is not None:
-            stepped: dict[str, Any] = {"logits": stepper(input_ids.squeeze(1))[:, None]}
-            return CausalLMOutput(**stepped | {CACHE_NAME: stepper.cache})
+            stepped: dict[str, Any] = {CACHE_NAME: stepper.cache}
+            stepped["logits"] = stepper(input_ids.squeeze(1))[:, None]
+            return CausalLMOutput(**stepped)
         cache = given_cache(cache, past_key_values)
         if labels is not None and use_cache is None and cache is None:
             use_cache = False

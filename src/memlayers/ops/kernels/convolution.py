@@ -17,7 +17,7 @@ from memlayers.ops.kernels.launch import Tensors, contiguous, opaque
 from memlayers.ops.kernels.rows import load_rows, look_up, sigmoid, silu_slope, store_rows
 from memlayers.ops.kernels.tiles import CHUNK, kernel, prefetch
 
-FORWARD_TILE, BACKWARD_TILE = 2048, 1024  # elements
+TILE = constexpr(1024)  # elements
 
 
 @triton.jit
@@ -37,7 +37,6 @@ def _convolve_head(
     EPS: constexpr,
     CHANNELS: constexpr,
     SIZE: constexpr,
-    TILE: constexpr,
 ) -> None:
     """One head of q, k or v, whose part starts at channel FIRST, over a chunk of rows.
 
@@ -58,14 +57,16 @@ def _convolve_head(
         weights = weights + (tap.to(tl.float32)[None, :],)
         dweights = dweights + (tl.zeros([ROWS, BLOCK], tl.float32),)
 
-    for start in range(0, left, ROWS):
+    for start in tl.range(0, left, ROWS, num_stages=1):
         row = first_row + start + tl.arange(0, ROWS)
         present = row < length
+        if dz is not None:  # early, so that it arrives while the rest is computed
+            dy = load_rows(out, row * (HEADS * DIM), present, channel, inside)
         own = tl.load(segment + row, present, other=-1).to(tl.int32)
         z, inputs = tl.zeros([ROWS, BLOCK], tl.float32), ()
         for lag in tl.static_range(SIZE):
             earlier = tl.load(segment + row - lag, present & (row >= lag), other=-2)
-            seen = earlier.to(tl.int32) == own
+            seen = present if lag == 0 else earlier.to(tl.int32) == own
             tile = load_rows(x, look_up(token, row - lag, seen) * STRIDE, seen, channel, inside)
             if history is not None and lag > 0:
                 time = row - lag - tl.load(cu_seqlens + own, present, other=0)
@@ -82,7 +83,6 @@ def _convolve_head(
                 y *= LENGTH * shrink
             store_rows(out, row * (HEADS * DIM), present, channel, inside, y)
         else:
-            dy = load_rows(out, row * (HEADS * DIM), present, channel, inside)
             if LENGTH is not None:
                 dy = (dy - y * (tl.sum(dy * y, 1)[:, None] * shrink * shrink)) * (LENGTH * shrink)
             dy *= silu_slope(z, gate)
@@ -114,7 +114,6 @@ def convolve(
     DIM: constexpr,
     EPS: constexpr,
     SIZE: constexpr,
-    TILE: constexpr,
 ) -> None:
     KEYS: constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: constexpr = 2 * KEYS + HEADS * DIM
@@ -123,13 +122,13 @@ def convolve(
     # fmt: off
     if head < KEY_HEADS:
         _convolve_head(q_in, q_token, qkv[0], shared, head, row, length,
-                       Q_STRIDE, 0, KEY_HEADS, KEY_DIM, KEY_DIM**-0.5, EPS, CHANNELS, SIZE, TILE)
+                       Q_STRIDE, 0, KEY_HEADS, KEY_DIM, KEY_DIM**-0.5, EPS, CHANNELS, SIZE)
     elif head < 2 * KEY_HEADS:
         _convolve_head(kv_in, kv_token, qkv[1], shared, head - KEY_HEADS, row, length,
-                       KV_STRIDE, KEYS, KEY_HEADS, KEY_DIM, 1.0, EPS, CHANNELS, SIZE, TILE)
+                       KV_STRIDE, KEYS, KEY_HEADS, KEY_DIM, 1.0, EPS, CHANNELS, SIZE)
     else:
         _convolve_head(kv_in + KEYS, kv_token, qkv[2], shared, head - 2 * KEY_HEADS, row, length,
-                       KV_STRIDE, 2 * KEYS, HEADS, DIM, None, EPS, CHANNELS, SIZE, TILE)
+                       KV_STRIDE, 2 * KEYS, HEADS, DIM, None, EPS, CHANNELS, SIZE)
     # fmt: on
 
 
@@ -140,14 +139,17 @@ def _run(
     qkv: Any,
     shared: Any,
     eps: float,
-    tile: int,
 ) -> None:
-    (length, key_heads, key_dim), (heads, dim) = qkv[0].shape, qkv[2].shape[1:]
+    (length,), (key_heads, key_dim), (heads, dim) = (
+        shared[0].shape,
+        qkv[0].shape[2:],
+        qkv[2].shape[2:],
+    )
     kv_in = by_token[:, key_heads * key_dim :] if by_row is None else by_row
     inputs = by_token, kv_in, token, token if by_row is None else None, tuple(qkv), shared, length
     shape = by_token.stride(0), kv_in.stride(0), key_heads, key_dim, heads, dim
     programs = rows.blocks(length, CHUNK.value) * (2 * key_heads + heads)
-    rows.launch(convolve, programs, *inputs, *shape, eps, shared[3].shape[0], tile)
+    rows.launch(convolve, programs, *inputs, *shape, eps, shared[3].shape[0])
 
 
 @opaque
@@ -159,12 +161,12 @@ def convolve_forward(
     token: Tensor | None,
     segment: Tensor,
     cu_seqlens: Tensor,
-    heads: list[int],
+    shape: list[int],
     eps: float,
 ) -> Tensors:
-    qkv = tuple(by_token.new_empty(segment.shape[0], *heads[i : i + 2]) for i in (0, 0, 2))
+    qkv = tuple(by_token.new_empty(shape[:2] + shape[i : i + 2]) for i in (2, 2, 4))
     shared = segment, cu_seqlens, history, taps, None, None
-    _run(by_token, by_row, token, qkv, shared, eps, FORWARD_TILE)
+    _run(by_token, by_row, token, qkv, shared, eps)
     return qkv
 
 
@@ -186,8 +188,8 @@ def convolve_backward(
     chunks = rows.blocks(segment.shape[0], CHUNK.value)
     dtaps = taps.new_empty(chunks, *taps.shape, dtype=torch.float32)
     shared = segment, cu_seqlens, history, taps, dz, dtaps
-    _run(by_token, by_row, token, dqkv, shared, eps, BACKWARD_TILE)
-    split = taps.shape[1] if by_row is None else dqkv[0].shape[1] * dqkv[0].shape[2]
+    _run(by_token, by_row, token, dqkv, shared, eps)
+    split = taps.shape[1] if by_row is None else dqkv[0].shape[2] * dqkv[0].shape[3]
     dby_token, dby_row = torch.empty_like(by_token), None
     rows.collect(dz[:, :split], inverse, segment, taps, dby_token[:, :split])
     if by_row is not None:
@@ -197,7 +199,7 @@ def convolve_backward(
 
 
 class Convolve(torch.autograd.Function):
-    """Returns q, k and v, [rows, heads, width], and then the projections' other parts.
+    """Returns q, k and v, and then the projections' other parts. `shape` is B, T, Hk, D, H, m.
 
     `by_token` starts with q, k and v; or with q alone, if `by_row` starts with k and v. `widths`
     has the parts of each. Passing the others through here lets the backward write each
@@ -206,12 +208,12 @@ class Convolve(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensors:
-        *tensors, inverse, heads, ctx.widths, ctx.eps = args
+        *tensors, inverse, shape, ctx.widths, ctx.eps = args
         ctx.save_for_backward(*tensors, inverse)
         others = _other_parts(tensors, ctx.widths)
         if torch.compiler.is_compiling():  # a traced function may not return views of its inputs
             others = [part.clone() for part in others]
-        return *convolve_forward(*tensors, heads, ctx.eps), *others
+        return *convolve_forward(*tensors, shape, ctx.eps), *others
 
     @staticmethod
     @once_differentiable

@@ -7,11 +7,11 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import rows
+from memlayers.ops.kernels.routing import best_of
 from memlayers.ops.kernels.rows import launch_early, load_rows, sigmoid, wait_for_inputs
 from memlayers.ops.kernels.tiles import kernel
 
-PROJECT_OUTPUTS = 4  # of each program
-PROJECT_WARPS = 4
+PROJECT_OUTPUTS = 4  # of each program, for inputs of up to 1,024 channels
 
 
 @kernel
@@ -78,7 +78,7 @@ def project(
     tensors = x, weight, slots, scale, residual, out, x.shape[0]
     programs = out.shape[0] * rows.blocks(width, outputs)
     constants = eps, x.shape[1], width, count, gated, outputs
-    launch_early(project_row, programs, *tensors, *constants, num_warps=PROJECT_WARPS)
+    launch_early(project_row, programs, *tensors, *constants)
     return out
 
 
@@ -104,9 +104,7 @@ def route_row(
     logits = tl.sum(matrix * vector[None, :], 1)
     chosen, top = tl.full(slot.shape, MEMORIES, tl.int32), tl.zeros(slot.shape, tl.float32)
     for rank in tl.static_range(TOP_K):
-        best = tl.max(tl.where(free, logits, -float("inf")))
-        # Written so that NaN logits still choose distinct memories.
-        winner = tl.min(tl.where(free & ~(logits < best), memory, MEMORIES))
+        best, winner = best_of(logits, free, memory)
         chosen, top = tl.where(slot == rank, winner, chosen), tl.where(slot == rank, best, top)
         free &= memory != winner
     top = tl.where(slot < TOP_K, top, -float("inf"))
@@ -208,68 +206,6 @@ def convolve(
     programs = length * (2 * heads[0] + heads[2])
     launch_early(convolve_row, programs, q_in, kv_in, weight, history, slots, qkv, *shape)
     return qkv
-
-
-@triton.jit
-def _softplus(x: tensor) -> tensor:
-    small = tl.exp(-tl.abs(x))  # below 0.01, 1 + small would round much of it away
-    series = small * (1 - small * (1 / 2 - small / 3))
-    return tl.maximum(x, 0.0) + tl.where(small < 0.01, series, tl.log(1 + small))
-
-
-@triton.jit
-def _with_bias(x: tensor, bias: tensor, start: tensor, index: tensor) -> tensor:
-    return tl.load(x + start + index).to(tl.float32) + tl.load(bias + index).to(tl.float32)
-
-
-@triton.jit
-def control_row(
-    decay: tensor,
-    write: tensor,
-    noise: tensor,
-    parameters: tl.tuple,
-    outputs: tl.tuple,
-    STRIDE: constexpr,
-    HEADS: constexpr,
-    GROUPS: constexpr,
-    MIN_PROCESS_VAR: constexpr,
-    MAX_WRITE_LOGIT: constexpr,
-    EARLY: constexpr,
-) -> None:
-    log_rate, step_bias, write_bias, noise_bias = parameters
-    log_decay, strength, process_var, obs_var = outputs
-    row = tl.program_id(0).to(tl.int64)
-    # Spare lanes repeat the last one's work, and so need no masks.
-    group = tl.minimum(tl.arange(0, triton.next_power_of_2(HEADS * GROUPS)), HEADS * GROUPS - 1)
-    head, start = group // GROUPS, row * STRIDE
-    at = row * HEADS + head
-    wait_for_inputs(EARLY)
-    step = _softplus(_with_bias(decay, step_bias, start, head))
-    tl.store(log_decay + at, -tl.exp(tl.load(log_rate + head).to(tl.float32)) * step)
-    if write is None:
-        tl.store(strength + at, step)
-    elif noise is None:
-        tl.store(strength + at, sigmoid(tl.load(write + start + head).to(tl.float32)))
-    else:
-        variance = MIN_PROCESS_VAR + _softplus(_with_bias(noise, noise_bias, start, head))
-        logit = _with_bias(write, write_bias, start, group)
-        logit = tl.clamp(logit, -MAX_WRITE_LOGIT, MAX_WRITE_LOGIT)
-        tl.store(process_var + at, variance)
-        tl.store(obs_var + row * (HEADS * GROUPS) + group, variance * tl.exp(-logit))
-
-
-def controls(
-    parts: dict[str, Tensor], parameters: tuple, groups: int, *limits: float
-) -> tuple[Tensor, ...]:
-    """A scalar decay's logarithm; the delta rule's rate, or else the step size; ℓ²; and r²."""
-    decay = parts["decay"]
-    length, heads = decay.shape
-    shapes = [(length, 1, heads)] * 3 + [(length, 1, heads, groups)]
-    outputs = tuple(decay.new_empty(shape, dtype=torch.float32) for shape in shapes)
-    tensors = decay, parts.get("write"), parts.get("noise"), parameters, outputs
-    constants = decay.stride(0), heads, groups, *limits
-    launch_early(control_row, length, *tensors, *constants, num_warps=1)
-    return outputs
 
 
 @kernel

@@ -91,8 +91,8 @@ def mix_and_norm(
 
 def _plan(y: Tensor, gate: Any, weights: Any, eps: float, steps: int) -> tuple[int, tuple]:
     """The number of programs, and the kernel's arguments from `length` on."""
-    slots, (heads, dim) = 1 if weights is None else weights.shape[1], y.shape[1:]
-    length, tokens = y.shape[0] // slots, max(TILE // rows.power_of_2(dim), 1)
+    slots, (heads, dim) = 1 if weights is None else weights.shape[1], y.shape[-2:]
+    length, tokens = y.numel() // (heads * dim * slots), max(TILE // rows.power_of_2(dim), 1)
     stride = 0 if gate is None else gate.stride(0)
     programs = rows.blocks(length, tokens * steps) * heads
     return programs, (length, eps, heads, dim, slots, stride, tokens, steps)
@@ -109,7 +109,7 @@ def norm_forward(
     dtype: torch.dtype,
 ) -> Tensors:
     programs, shape = _plan(y, gate, weights, eps, 1)
-    out = y.new_empty(shape[0], y.shape[1] * y.shape[2], dtype=dtype)
+    out = y.new_empty(shape[0], y.shape[-2] * y.shape[-1], dtype=dtype)
     rows.launch_early(mix_and_norm, programs, y, scale, gate, weights, inverse, out, None, *shape)
     return (out,)
 
@@ -125,16 +125,16 @@ def norm_backward(
     dout: Tensor,
 ) -> Tensors:
     programs, shape = _plan(y, gate, weights, eps, BACKWARD_STEPS)
-    dy, dscale = torch.empty_like(y), y.new_empty(programs, y.shape[2], dtype=torch.float32)
+    dy, dscale = torch.empty_like(y), y.new_empty(programs, y.shape[-1], dtype=torch.float32)
     dgate = None if gate is None else gate.new_empty(gate.shape)
-    dweights = None if weights is None else weights.new_empty(*weights.shape, y.shape[1])
+    dweights = None if weights is None else weights.new_empty(*weights.shape, y.shape[-2])
     tensors = y, scale, gate, weights, inverse, dout, (dy, dscale, dgate, dweights)
     rows.launch(mix_and_norm, programs, *tensors, *shape, BACKWARD=True)
     return dy, dscale.sum(0), dgate, None if dweights is None else dweights.sum(2)
 
 
 class MixAndNorm(torch.autograd.Function):
-    """`norm_forward`, from contiguous [rows, heads, width] to [tokens, heads · width]."""
+    """`norm_forward`, from contiguous [..., heads, width] to [tokens, heads · width]."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:

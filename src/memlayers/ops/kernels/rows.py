@@ -120,7 +120,7 @@ def collect_rows(
     store_rows(out, token * OUT_STRIDE, present, channel, inside, total)
 
 
-COLLECT_TILE = 16, 256
+COLLECT_TILE = 8, 256  # tokens, channels
 
 
 def collect(

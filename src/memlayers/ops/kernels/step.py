@@ -15,7 +15,7 @@ from memlayers.ops.kernels.launch import contiguous
 from memlayers.ops.kernels.tiles import kernel
 from memlayers.ops.types import Filter, Inputs, State
 
-COLUMNS = 16
+COLUMNS = 32
 
 
 @triton.jit
