@@ -166,3 +166,23 @@ def test_tensors_of_more_than_2_to_the_31_elements():
     got = last_of_many(case, inputs)
     torch.cuda.empty_cache()
     case.assert_close(got, call(replace(case, backend="chunked"), in_float64(inputs)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rule", RULES[1:])
+def test_the_gradient_of_the_angle_does_not_drift(rule):
+    case = Case(rule, "scalar_rotation", "triton", torch.bfloat16, batch=1, length=8192)
+    inputs = make_inputs(case)
+    inputs["log_decay"] = torch.nn.functional.logsigmoid(inputs["v"][..., 0].float())
+    want = evaluate(replace(case, backend="chunked"), in_float64(inputs))
+    case.assert_close(evaluate(case, inputs), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("log_decay", [0.0, -1e-6, -1e-5])
+def test_a_slow_decay_survives_many_pieces(log_decay):
+    case = Case("additive", backend="triton", dtype=torch.bfloat16, batch=1, length=65536)
+    inputs = make_inputs(case)
+    inputs["log_decay"].fill_(log_decay)
+    want = evaluate(replace(case, backend="chunked"), in_float64(inputs))
+    case.assert_close(evaluate(case, inputs), want)

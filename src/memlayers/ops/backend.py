@@ -29,6 +29,17 @@ class Reads(NamedTuple):
     mean: Tensor | None  # [N, H, D, m]
 
 
+class Turned(NamedTuple):
+    """q and k in the frame that turns with the memory, each with H heads."""
+
+    q: Tensor
+    k: Tensor
+    whole_angle: Tensor  # of each sequence, [N, H, D/2]
+    # Zeros, [B, T, H, D/2], that stand for a further turn of the state before each token. Given to
+    # the passes, they bring back exact gradients of the angle, which 16-bit dq and dk cannot.
+    twist: Tensor | None
+
+
 class Backend(Protocol):
     """A module with these three functions. Gradients reach every tensor argument."""
 
@@ -40,6 +51,7 @@ class Backend(Protocol):
         obs_var: Tensor,
         cov: Tensor,
         *,
+        twist: Tensor | None,
         cu_seqlens: Tensor | None,
         return_state: bool,
     ) -> Gains:
@@ -57,6 +69,7 @@ class Backend(Protocol):
         writes: Tensor | None,
         erase: bool,
         solve: Tensor | None,
+        twist: Tensor | None,
         cu_seqlens: Tensor | None,
         return_errors: bool,
         return_state: bool,
@@ -66,10 +79,5 @@ class Backend(Protocol):
         w is `writes` if given, else `strength` · k, else k. e is v − M̄ᵀk with `erase`, else v.
         """
 
-    def turn_back(
-        self, q: Tensor, k: Tensor, angle: Tensor, cu_seqlens: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Turn q and k back by each sequence's running angle.
-
-        Returns both with H heads, and each sequence's whole angle, [N, H, D/2].
-        """
+    def turn_back(self, q: Tensor, k: Tensor, angle: Tensor, cu_seqlens: Tensor | None) -> Turned:
+        """Turn q and k back by each sequence's running angle."""

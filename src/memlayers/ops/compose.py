@@ -21,7 +21,7 @@ def write_along_keys(
     backend: Backend, inputs: Inputs, strength: Tensor | None, erase: bool
 ) -> tuple[Tensor, State | None]:
     """The delta rule if `erase`, else the additive rule."""
-    q, k, log_decay, whole_angle = _without_rotation(backend, inputs)
+    q, k, log_decay, whole_angle, twist = _without_rotation(backend, inputs)
     y, _, mean = backend.mean_pass(
         q,
         k,
@@ -32,6 +32,7 @@ def write_along_keys(
         writes=None,
         erase=erase,
         solve=None,
+        twist=twist,
         cu_seqlens=inputs.cu_seqlens,
         return_errors=False,
         return_state=inputs.return_state,
@@ -43,7 +44,7 @@ def bayesian(
     backend: Backend, inputs: Inputs, noise: Filter, diagnostics: bool
 ) -> tuple[Tensor, State | None, Diagnostics | None]:
     """The gain pass, then the mean pass with its write vectors."""
-    q, k, log_decay, whole_angle = _without_rotation(backend, inputs)
+    q, k, log_decay, whole_angle, twist = _without_rotation(backend, inputs)
     v, mean, cu_seqlens = inputs.v, inputs.mean, inputs.cu_seqlens
     process_var, cov_decay = noise.process_var, _with_carry(log_decay, noise.log_carry)
     obs_var, cov = noise.obs_var.flatten(2), noise.cov.flatten(1, 2)
@@ -53,8 +54,9 @@ def bayesian(
     if groups > 1:
         v = v.unflatten(3, (groups, -1)).flatten(2, 3)
         process_var = process_var.repeat_interleave(groups, 2)
-        log_decay, cov_decay = (
-            None if x is None else x.repeat_interleave(groups, 2) for x in (log_decay, cov_decay)
+        log_decay, cov_decay, twist = (
+            None if x is None else x.repeat_interleave(groups, 2)
+            for x in (log_decay, cov_decay, twist)
         )
         if mean is not None:
             mean = mean.unflatten(3, (groups, -1)).transpose(2, 3).flatten(1, 2)
@@ -65,6 +67,7 @@ def bayesian(
         process_var,
         obs_var,
         cov,
+        twist=twist,
         cu_seqlens=cu_seqlens,
         return_state=inputs.return_state,
     )
@@ -78,6 +81,7 @@ def bayesian(
         writes=gains.writes,
         erase=True,
         solve=gains.solve if noise.log_carry is None else None,
+        twist=twist,
         cu_seqlens=cu_seqlens,
         return_errors=diagnostics,
         return_state=inputs.return_state,
@@ -91,7 +95,9 @@ def bayesian(
     if mean is not None and gains.cov is not None:
         state = _turn_forward(State(mean, gains.cov.unflatten(1, (heads, groups))), whole_angle)
     if errors is not None:
-        variance = _read_variance(backend, q, k, cov_decay, process_var, obs_var, cov, cu_seqlens)
+        variance = _read_variance(
+            backend, q, k, cov_decay, process_var, obs_var, cov, twist, cu_seqlens
+        )
         parts = variance, *_gain_and_surprise(gains.spread, obs_var, errors, cu_seqlens)
         report = Diagnostics(*(x.unflatten(2, (heads, groups)) for x in parts))
     return y, state, report
@@ -99,15 +105,17 @@ def bayesian(
 
 def _without_rotation(
     backend: Backend, inputs: Inputs
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """q, k and the decay in the frame that turns with the memory, and that frame's last angle."""
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """q, k and the decay in the frame that turns with the memory; and the rest of `Turned`."""
     log_decay = inputs.log_decay
     if inputs.angle is None:
-        return inputs.q, inputs.k, log_decay, None
-    q, k, whole_angle = backend.turn_back(inputs.q, inputs.k, inputs.angle, inputs.cu_seqlens)
+        return inputs.q, inputs.k, log_decay, None, None
+    q, k, whole_angle, twist = backend.turn_back(
+        inputs.q, inputs.k, inputs.angle, inputs.cu_seqlens
+    )
     if log_decay is not None and log_decay.ndim == 4:
         log_decay = log_decay.repeat_interleave(2, 3)
-    return q, k, log_decay, whole_angle
+    return q, k, log_decay, whole_angle, twist
 
 
 def _turn_forward(state: State, angle: Tensor | None) -> State:
@@ -138,6 +146,7 @@ def _read_variance(
     process_var: Tensor,
     obs_var: Tensor,
     cov: Tensor,
+    twist: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> Tensor:
     """qᵀPq: the spread of a probe with key q, placed after each token."""
@@ -152,6 +161,7 @@ def _read_variance(
         interleave(process_var, 0.0),
         interleave(obs_var.to(cov.dtype), PROBE_OBS_VAR),
         cov,
+        twist=None if twist is None else interleave(twist, 0.0),
         cu_seqlens=None if cu_seqlens is None else 2 * cu_seqlens,
         return_state=False,
     )

@@ -7,7 +7,7 @@
 import torch
 from torch import Tensor
 
-from memlayers.ops.backend import Gains, Reads
+from memlayers.ops.backend import Gains, Reads, Turned
 from memlayers.ops.chunked.driver import run
 from memlayers.ops.matrices import symmetric, turn
 from memlayers.ops.types import count_sequences, state_dtype
@@ -20,6 +20,7 @@ def gain_pass(
     obs_var: Tensor,
     cov: Tensor,
     *,
+    twist: Tensor | None,
     cu_seqlens: Tensor | None,
     return_state: bool,
 ) -> Gains:
@@ -41,6 +42,7 @@ def mean_pass(
     writes: Tensor | None,
     erase: bool,
     solve: Tensor | None,
+    twist: Tensor | None,
     cu_seqlens: Tensor | None,
     return_errors: bool,
     return_state: bool,
@@ -56,10 +58,8 @@ def mean_pass(
     return Reads(y.to(v.dtype), errors[0] if errors else None, mean if return_state else None)
 
 
-def turn_back(
-    q: Tensor, k: Tensor, angle: Tensor, cu_seqlens: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """See `Backend.turn_back`. The results keep the precision of the state."""
+def turn_back(q: Tensor, k: Tensor, angle: Tensor, cu_seqlens: Tensor | None) -> Turned:
+    """See `Backend.turn_back`. The results keep the state's precision, so they need no twist."""
     heads, pairs = angle.shape[2:]
     widest = torch.float32 if angle.device.type == "mps" else torch.float64
     zero = _zero_state(angle, cu_seqlens, widest, heads, 1, pairs)
@@ -67,7 +67,7 @@ def turn_back(
     dtype = state_dtype(k.dtype)
     back = -running.to(dtype).unflatten(2, (k.shape[2], -1))
     q, k = (turn(x.unsqueeze(3), back).flatten(2, 3) for x in (q, k))
-    return q, k, whole.squeeze(2).to(dtype)
+    return Turned(q, k, whole.squeeze(2).to(dtype), twist=None)
 
 
 def _chunk_size(k: Tensor, log_decay: Tensor | None) -> int:

@@ -20,6 +20,7 @@ from memlayers.ops.kernels.launch import (
     opaque,
     total_of_group,
 )
+from memlayers.ops.kernels.rotation import twist_gradient
 from memlayers.ops.kernels.tiling import CHUNK, TABLE_ROWS, Spec
 
 # A piece must be long enough for the filter to forget a wrong start.
@@ -125,6 +126,7 @@ def gain_backward(
     dspread: Tensor | None,
     dfinal: Tensor | None,
     needs_dcov: bool,
+    needs_dtwist: bool,
 ) -> Tensors:
     pack, spec = Pack.of(k, cu_seqlens), _spec(k, log_decay, obs_var)
     dobs_var = pack.gradient_of(obs_var)
@@ -138,6 +140,7 @@ def gain_backward(
     tensors = writes, dwrites, solves, spread, dspread, dz, dobs_var, pull, trace
     gluon = dspread is None and pack.suits_gluon(spec, k, dwrites)
     dcov = _scan(pack, spec, (k, (log_decay, table, across), tensors, dhistory), dcov, True, gluon)
+    dtwist = twist_gradient(pack, spec, history, dhistory, dcov, sides=2) if needs_dtwist else None
     dcov = _symmetric(dcov) if needs_dcov else None
 
     chunks, tokens = pack.pieces(CHUNK), (k, writes, dz)
@@ -178,12 +181,12 @@ def gain_backward(
         numbers = table, process_var, spread, pull, trace
         outputs = dk, dnoise, ddecay
         pack.run(gain_gradients, chunks, tiles, tokens, *numbers, history, dhistory, outputs)
-    return total_of_group(dk, spec.group), ddecay, dnoise, dobs_var, dcov
+    return dtwist, total_of_group(dk, spec.group), ddecay, dnoise, dobs_var, dcov
 
 
 class _GainPass(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensors:
+    def forward(ctx: Any, twist: Tensor | None, *args: Any) -> Tensors:
         writes, spread, final, solves, *kept = gain_forward(*args)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(solves)
@@ -197,7 +200,8 @@ class _GainPass(torch.autograd.Function):
         dwrites, dspread, dfinal = contiguous(*output_gradients[:3])
         if dwrites is None:
             dwrites = torch.zeros_like(saved[5])
-        gradients = gain_backward(*saved, dwrites, dspread, dfinal, ctx.needs_input_grad[4])
+        needs = ctx.needs_input_grad[5], ctx.needs_input_grad[0]
+        gradients = gain_backward(*saved, dwrites, dspread, dfinal, *needs)
         return *gradients, None, None, None
 
 
@@ -208,6 +212,7 @@ def gain_pass(
     obs_var: Tensor,
     cov: Tensor,
     *,
+    twist: Tensor | None,
     cu_seqlens: Tensor | None,
     return_state: bool,
 ) -> Gains:
@@ -215,4 +220,4 @@ def gain_pass(
     tensors = *contiguous(k, log_decay, process_var, obs_var), cov, *contiguous(cu_seqlens)
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
     args = *tensors, return_state, training
-    return Gains(*(_GainPass.apply(*args) if training else gain_forward(*args)[:4]))
+    return Gains(*(_GainPass.apply(twist, *args) if training else gain_forward(*args)[:4]))

@@ -20,6 +20,7 @@ from memlayers.ops.kernels.launch import (
 from memlayers.ops.kernels.mean_gradients import mean_gradients
 from memlayers.ops.kernels.mean_prepare import mean_prepare
 from memlayers.ops.kernels.mean_scan import join_pieces, mean_scan
+from memlayers.ops.kernels.rotation import twist_gradient
 from memlayers.ops.kernels.tiling import CHUNK, TABLE_ROWS, Spec
 
 # Below this, a piece's extra launches cost more than running it beside the others saves.
@@ -145,13 +146,18 @@ def mean_backward(
     cu_seqlens: Tensor | None,
     erase: bool,
     needs_dmean: bool,
+    needs_dtwist: bool,
 ) -> Tensors:
     pack, spec = Pack.of(dy, cu_seqlens), _spec(k, dy, log_decay, erase)
     gpu, chunks, scales = tiling.gpu_of(dy.device), pack.pieces(CHUNK), prepared[-1]
     dv = pack.gradient_of(dy)
-    dmean = pack.per_sequence(spec.heads, spec.key_dim, spec.value_dim) if needs_dmean else None
+    dmean = dtwist = None
+    if needs_dmean or needs_dtwist:
+        dmean = pack.per_sequence(spec.heads, spec.key_dim, spec.value_dim)
     states = history, torch.empty_like(history)
     _scan(pack, spec, tuple(prepared), (dy, derrors, dfinal), (dv, None, states[1], dmean), True)
+    if dmean is not None and needs_dtwist:
+        dtwist = twist_gradient(pack, spec, *states, dmean, sides=1)
 
     dq, dk = (pack.per_token(spec.heads, spec.key_dim, dtype=k.dtype) for _ in range(2))
     dwrites = pack.gradient_of(writes)
@@ -175,15 +181,14 @@ def mean_backward(
         outputs = dq, dk, dw, dstrength, ddecay
         pack.run(mean_gradients, chunks, tiling.for_products(spec, gpu), *args, outputs)
     dq, dk = total_of_group(dq, spec.group), total_of_group(dk, spec.group)
-    return dq, dk, dv, dwrites, dstrength, ddecay, dmean
+    return dq, dk, dv, dwrites, dstrength, ddecay, dmean if needs_dmean else None, dtwist
 
 
 class _MeanPass(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensors:
-        q, k, v, writes, strength, log_decay, _, solves, cu_seqlens, erase, return_errors = args[
-            :11
-        ]
+    def forward(ctx: Any, twist: Tensor | None, *args: Any) -> Tensors:
+        q, k, v, writes, strength, log_decay, _, solves, cu_seqlens = args[:9]
+        erase, return_errors = args[9:11]
         y, errors, final, history, scores, new_solves, scales, *folded = mean_forward(*args)
         ctx.erase = erase
         ctx.set_materialize_grads(False)
@@ -201,9 +206,9 @@ class _MeanPass(torch.autograd.Function):
         dy, derrors, dfinal = contiguous(*output_gradients)
         if dy is None:
             dy = torch.zeros_like(saved[5], dtype=saved[0].dtype)
-        flags = ctx.erase, ctx.needs_input_grad[6]
+        flags = ctx.erase, ctx.needs_input_grad[7], ctx.needs_input_grad[0]
         gradients = mean_backward(*saved[:7], saved[7:], dy, derrors, dfinal, cu_seqlens, *flags)
-        return *gradients, *(None,) * 6
+        return gradients[-1], *gradients[:-1], *(None,) * 6
 
 
 def mean_pass(
@@ -217,6 +222,7 @@ def mean_pass(
     writes: Tensor | None,
     erase: bool,
     solve: Tensor | None,
+    twist: Tensor | None,
     cu_seqlens: Tensor | None,
     return_errors: bool,
     return_state: bool,
@@ -225,5 +231,5 @@ def mean_pass(
     tensors = contiguous(q, k, v, writes, strength, log_decay, mean, solve, cu_seqlens)
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
     args = *tensors, erase, return_errors, return_state, training
-    y, errors, final = _MeanPass.apply(*args) if training else mean_forward(*args)[:3]
+    y, errors, final = _MeanPass.apply(twist, *args) if training else mean_forward(*args)[:3]
     return Reads(y, v if return_errors and not erase else errors, final)

@@ -288,7 +288,8 @@ def join_pieces(
 ) -> None:
     """Turn each border's M₀ into its true state, F M + M₀, in the order of the scan.
 
-    A summary has HEIGHT rows, and F starts at FIRST_KEY.
+    A summary has HEIGHT rows, and F starts at FIRST_KEY. Rounded once, a slow decay in F would
+    be wrong the same way at every border.
     """
     program, row = (
         tl.program_id(0) // SPEC.value_tiles,
@@ -315,7 +316,7 @@ def join_pieces(
                 transition, inside = state_tile(
                     borders, border, first, j * SPEC.key_tile, HEIGHT, SPEC
                 )
-                tile = dot(state[i], tl.load(transition, inside, other=0.0), tile, SPEC)
+                tile = dot(state[i], tl.load(transition, inside, other=0.0), tile, SPEC, SPLIT=True)
             own, valid = state_tile(borders, border, row, j * SPEC.key_tile, HEIGHT, SPEC)
             joined = joined + (tile + tl.load(own, valid, other=0.0),)
             tl.store(own, joined[j], valid)
