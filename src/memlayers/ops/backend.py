@@ -19,6 +19,8 @@ class Gains(NamedTuple):
     # Each chunk's triangular solve, in the back end's own layout. It carries no gradient: it only
     # spares a mean pass that has the same keys, writes and decay from forming it again.
     solve: Tensor | None
+    # What rounding to 16 bits took off `writes`. Lost, it would pile up where nothing is written.
+    remainder: Tensor | None = None
 
 
 class Reads(NamedTuple):
@@ -67,6 +69,7 @@ class Backend(Protocol):
         *,
         strength: Tensor | None,
         writes: Tensor | None,
+        remainder: Tensor | None,
         erase: bool,
         solve: Tensor | None,
         twist: Tensor | None,

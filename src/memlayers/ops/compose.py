@@ -15,6 +15,7 @@ from memlayers.ops.types import Diagnostics, Filter, Inputs, State, state_dtype
 
 # A token observed through this much noise measures the covariance and leaves it as it was.
 PROBE_OBS_VAR = 1e20
+FORGOTTEN = -20.0  # a log decay that leaves nothing which float32 could tell from zero
 
 
 def write_along_keys(
@@ -30,6 +31,7 @@ def write_along_keys(
         inputs.mean,
         strength=strength,
         writes=None,
+        remainder=None,
         erase=erase,
         solve=None,
         twist=twist,
@@ -79,6 +81,7 @@ def bayesian(
         mean,
         strength=None,
         writes=gains.writes,
+        remainder=gains.remainder,
         erase=True,
         solve=gains.solve if noise.log_carry is None else None,
         twist=twist,
@@ -110,9 +113,12 @@ def _without_rotation(
     log_decay = inputs.log_decay
     if inputs.angle is None:
         return inputs.q, inputs.k, log_decay, None, None
-    q, k, whole_angle, twist = backend.turn_back(
-        inputs.q, inputs.k, inputs.angle, inputs.cu_seqlens
-    )
+    angle = inputs.angle
+    if log_decay is not None and angle.requires_grad and inputs.v.dtype != torch.float64:
+        # An angle that turns only what is then forgotten has no gradient, where sums leave noise.
+        turns = log_decay > FORGOTTEN
+        angle = angle.where(turns if turns.ndim == 4 else turns.unsqueeze(3), angle.detach())
+    q, k, whole_angle, twist = backend.turn_back(inputs.q, inputs.k, angle, inputs.cu_seqlens)
     if log_decay is not None and log_decay.ndim == 4:
         log_decay = log_decay.repeat_interleave(2, 3)
     return q, k, log_decay, whole_angle, twist

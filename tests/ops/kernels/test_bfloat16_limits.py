@@ -1,6 +1,6 @@
-"""Inputs on which the 16-bit kernels miss the tolerances. docs/ops.md lists them with their errors.
+"""Inputs at the edge of what the 16-bit kernels can do. docs/ops.md lists those that are past it.
 
-Each is expected to fail. Run with `--runxfail` to see the errors.
+Run with `--runxfail` to see their errors.
 """
 
 import pytest
@@ -8,7 +8,8 @@ import torch
 
 from support.cases import Case, assert_matches_reference, make_inputs
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xfail(raises=AssertionError, strict=True)]
+pytestmark = pytest.mark.gpu
+misses = pytest.mark.xfail(raises=AssertionError, strict=True)
 
 
 def in_bfloat16(rule, dynamics, length):
@@ -18,7 +19,12 @@ def in_bfloat16(rule, dynamics, length):
 
 @pytest.mark.parametrize(
     ("rule", "dynamics"),
-    [("delta", "diagonal"), ("bayesian", "identity"), ("bayesian", "diagonal")],
+    [
+        ("delta", "identity"),
+        ("delta", "diagonal"),
+        ("bayesian", "identity"),
+        pytest.param("bayesian", "diagonal", marks=misses),
+    ],
 )
 def test_one_key_written_200_times_with_almost_no_decay(rule, dynamics):
     case, inputs = in_bfloat16(rule, dynamics, 201)
@@ -29,6 +35,7 @@ def test_one_key_written_200_times_with_almost_no_decay(rule, dynamics):
     assert_matches_reference(case, inputs)
 
 
+@misses
 def test_noise_far_below_the_prior():
     case, inputs = in_bfloat16("bayesian", "identity", 200)
     inputs["process_var"].fill_(1e-4)
@@ -37,7 +44,8 @@ def test_noise_far_below_the_prior():
     assert_matches_reference(case, inputs)
 
 
-def test_the_gradient_of_the_angle_under_strong_decay():
+@pytest.mark.parametrize("log_decay", [pytest.param(-3, marks=misses), -30])
+def test_the_gradient_of_the_angle_under_strong_decay(log_decay):
     case, inputs = in_bfloat16("delta", "scalar_rotation", 256)
-    inputs["log_decay"].fill_(-3)
+    inputs["log_decay"].fill_(log_decay)
     assert_matches_reference(case, inputs)

@@ -40,6 +40,7 @@ def mean_pass(
     *,
     strength: Tensor | None,
     writes: Tensor | None,
+    remainder: Tensor | None,
     erase: bool,
     solve: Tensor | None,
     twist: Tensor | None,

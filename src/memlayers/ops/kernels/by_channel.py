@@ -20,7 +20,7 @@ from memlayers.ops.kernels.decay import (
     to_border,
 )
 from memlayers.ops.kernels.launch import Pack, Tensors
-from memlayers.ops.kernels.products import add_products, diagonal_of, dot, lower, operand
+from memlayers.ops.kernels.products import add_products, diagonal_of, dot, lower, operand, two_parts
 from memlayers.ops.kernels.tiles import (
     channel_row,
     kernel,
@@ -51,8 +51,8 @@ def fold_and_score(
 
     Returns qₜᵀΦₜₛwₛ and kₜᵀΦₜₛwₛ, of which the first READERS are computed.
     """
-    q, k, writes, strength, log_decay = inputs
-    q_out, k_out, writes_out = folded
+    q, k, writes, strength, log_decay, remainder = inputs
+    q_out, k_out, writes_out, remainder_out = folded
     weight = load_numbers(strength, chunk, SPEC, 1.0)[:, None]
     scores = tl.zeros([CHUNK, CHUNK], tl.float32)
     overlap = tl.zeros([CHUNK, CHUNK], tl.float32)
@@ -61,6 +61,8 @@ def fold_and_score(
         queries = load_keys(q, chunk, start, SPEC, SPEC.group if Q_GROUP is None else Q_GROUP)
         keys = load_keys(k, chunk, start, SPEC, SPEC.group)
         w = keys if writes is None else load_keys(writes, chunk, start, SPEC)
+        if remainder is not None:
+            w = w.to(tl.float32) + load_keys(remainder, chunk, start, SPEC)
         if across_out is not None:
             at, mask = channel_row(across_out, chunk, start, SPEC)
             tl.store(at, tl.exp2(tl.sum(steps, 0)), mask)
@@ -69,9 +71,11 @@ def fold_and_score(
             store_keys(q_out, chunk, start, queries * since, SPEC)
             if k_out is not None:
                 store_keys(k_out, chunk, start, keys * since, SPEC)
-            store_keys(
-                writes_out, chunk, start, w * to_border(steps, SPEC, True, True) * weight, SPEC
-            )
+            sent = w * to_border(steps, SPEC, True, True) * weight
+            if remainder_out is not None:
+                sent, low = two_parts(sent)
+                store_keys(remainder_out, chunk, start, low, SPEC)
+            store_keys(writes_out, chunk, start, sent, SPEC)
         if READERS == 1:
             scores = add_scores((scores,), (queries,), w, steps, SPEC, True)[0]
         elif READERS == 2:

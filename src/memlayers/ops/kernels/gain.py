@@ -83,6 +83,7 @@ def gain_forward(
     pack, spec = Pack.of(k, cu_seqlens), _spec(k, log_decay, obs_var)
     heads, key_dim, dtype = spec.heads, spec.key_dim, spec.operand_dtype
     writes = pack.per_token(heads, key_dim, dtype=dtype)
+    remainder = None if spec.float32 else torch.empty_like(writes)
     spread = pack.per_token(heads, dtype=torch.float32)
     solves = pack.per_chunk(heads, CHUNK, CHUNK, dtype=spec.solve_dtype)
     history = pack.per_chunk(heads, key_dim, key_dim, dtype=dtype) if training else None
@@ -103,10 +104,10 @@ def gain_forward(
         )
     else:
         pack.run(gain_prepare, pack.pieces(CHUNK), tiling.whole_rows(spec, 4), *inputs)
-    args = k, (log_decay, table, across), (noise, fresh, writes, spread, solves), history
+    args = k, (log_decay, table, across), (noise, fresh, writes, spread, solves, remainder), history
     cov = _scan(pack, spec, args, cov, False, pack.suits_gluon(spec, k))
     final = _symmetric(cov) if return_state else None
-    return writes, spread, final, solves, history, table, across
+    return writes, spread, final, solves, remainder, history, table, across
 
 
 @opaque
@@ -148,9 +149,9 @@ def gain_backward(
     dnoise = pack.gradient_of(process_var)
     if spec.diagonal:
         # To save memory, each product overwrites the source of the last, and Λ goes when it can.
-        square, inputs = tiling.square(spec), (dz, k, writes, None, log_decay)
+        square, inputs = tiling.square(spec), (dz, k, writes, None, log_decay, None)
         folded_dz, folded_k, folded_w, cov_k = (torch.empty_like(writes) for _ in range(4))
-        pack.run(fold_or_score, chunks, square, inputs, (folded_dz, folded_k, folded_w), None)
+        pack.run(fold_or_score, chunks, square, inputs, (folded_dz, folded_k, folded_w, None), None)
         cov_dz, dcov_w, through = folded_k, folded_dz, pack.per_chunk(spec.heads, spec.key_dim)
         pack.run(
             state_gradients,
@@ -164,7 +165,7 @@ def gain_backward(
         del dhistory, folded_w
 
         k_w, dz_w = (torch.empty_like(solves, dtype=writes.dtype) for _ in range(2))
-        pack.run(fold_or_score, chunks, square, inputs, (None, None, None), (k_w, dz_w))
+        pack.run(fold_or_score, chunks, square, inputs, (None,) * 4, (k_w, dz_w))
         dk = (
             pack.clear_margins(cov_dz)
             if k.dtype == cov_dz.dtype
@@ -187,11 +188,11 @@ def gain_backward(
 class _GainPass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, twist: Tensor | None, *args: Any) -> Tensors:
-        writes, spread, final, solves, *kept = gain_forward(*args)
+        writes, spread, final, solves, remainder, *kept = gain_forward(*args)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(solves)
+        ctx.mark_non_differentiable(solves, *() if remainder is None else (remainder,))
         ctx.save_for_backward(*args[:4], args[5], writes, spread, solves, *kept)
-        return writes, spread, final, solves
+        return writes, spread, final, solves, remainder
 
     @staticmethod
     @once_differentiable
@@ -220,4 +221,4 @@ def gain_pass(
     tensors = *contiguous(k, log_decay, process_var, obs_var), cov, *contiguous(cu_seqlens)
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
     args = *tensors, return_state, training
-    return Gains(*(_GainPass.apply(twist, *args) if training else gain_forward(*args)[:4]))
+    return Gains(*(_GainPass.apply(twist, *args) if training else gain_forward(*args)[:5]))

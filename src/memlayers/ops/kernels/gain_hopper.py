@@ -284,7 +284,9 @@ def step_forward(
     cov = start(
         cov, (low, high, high), (turned(right_high), turned(right_low), turned(right_high)), False
     )
-    store_turned(keys_at(writes_out, chunk, SPEC), u * root)
+    w, remainder = two_parts(u * root)
+    store_turned(keys_at(writes_out, chunk, SPEC), w)
+    store_turned(keys_at(tensors[5], chunk, SPEC), remainder)
     return -finish(cov, (high, low, right_high, right_low))
 
 
@@ -340,11 +342,12 @@ def step_backward(
     since = 0.5 * gl.exp2(2 * by_column(table, RUNNING, TALL))
     dz = finish(dz, (du, decayed_solve, low, high))
 
-    added = shared(dz * since)
-    dcov = start(dcov, (added, turned(keys)), (keys, turned(added)), False)
+    high, low = shared_parts(dz * since)
+    lefts, rights = (low, turned(keys), high, turned(keys)), (keys, turned(low), keys, turned(high))
+    dcov = start(dcov, lefts, rights, False)
     store_turned(keys_at(dz_out, chunk, SPEC), dz)
     store_numbers(trace_out, chunk, gl.sum(dz * turned(keys).load(TALL), 0), SPEC)
-    return finish(dcov, (added, keys))
+    return finish(dcov, (high, low, keys))
 
 
 @gluon.jit

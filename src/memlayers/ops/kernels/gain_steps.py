@@ -23,7 +23,14 @@ from memlayers.ops.kernels.gain_prepare import (
     LEAST_SPREAD,
     OBS_VAR,
 )
-from memlayers.ops.kernels.products import diagonal_of, dot, lower, operand, with_diagonal
+from memlayers.ops.kernels.products import (
+    diagonal_of,
+    dot,
+    lower,
+    operand,
+    two_parts,
+    with_diagonal,
+)
 from memlayers.ops.kernels.tiles import (
     load_channel_row,
     load_channels,
@@ -142,7 +149,7 @@ def step_forward(
     SPEC: constexpr,
 ) -> tensor:
     log_decay, table, _ = decays
-    noise, freshes, writes_out, spread_out, solves_out = tensors
+    noise, freshes, writes_out, spread_out, solves_out, remainder_out = tensors
     zero = tl.zeros([SPEC.key_tile, CHUNK], tl.float32)
 
     z = zero
@@ -179,7 +186,11 @@ def step_forward(
                 u, tl.trans(solve * between(load_running(table, chunk)[0])), None, SPEC, SPLIT=True
             )
         u *= root_precision
-        store_channels(writes_out, chunk, row, u * root_precision, SPEC)
+        w = u * root_precision
+        if remainder_out is not None:
+            w, remainder = two_parts(w)
+            store_channels(remainder_out, chunk, row, remainder, SPEC)
+        store_channels(writes_out, chunk, row, w, SPEC)
         z = u * border_decay(decays, chunk, row, SPEC, True)
         put(stash, row, z, SPEC)
     publish(SPEC)
@@ -286,8 +297,8 @@ def step_backward(
             keys = inner(keys, border_decay(decays, chunk, column, SPEC, False), SPEC)
             tile = held if SPEC.key_tiles == 1 else load_matrix(working, 0, row, column, SPEC)
             tile = decayed(tile, decays, chunk, row, column, SPEC)
-            tile = dot(take(stash, row, du, SPEC), tl.trans(keys), tile, SPEC)
-            tile = dot(row_keys, tl.trans(take(stash, column, du, SPEC)), tile, SPEC)
+            tile = dot(take(stash, row, du, SPEC), tl.trans(keys), tile, SPEC, SPLIT=True)
+            tile = dot(row_keys, tl.trans(take(stash, column, du, SPEC)), tile, SPEC, SPLIT=True)
             if SPEC.key_tiles == 1:
                 held = tile
             else:

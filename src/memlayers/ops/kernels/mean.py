@@ -45,7 +45,7 @@ def _scan(
         return
     gpu = tiling.gpu_of(pack.like.device)
     spec = tiling.for_mean_scan(
-        spec, gpu, sum(x is not None for x in prepared[:3]), outputs[2] is not None
+        spec, gpu, sum(x is not None for x in (*prepared[:3], prepared[6])), outputs[2] is not None
     )
     source, derrors, _ = inputs
     # Where keys of more than 128 channels are also w, the portable forward measures faster.
@@ -100,6 +100,7 @@ def mean_forward(
     mean: Tensor | None,
     solves: Tensor | None,
     cu_seqlens: Tensor | None,
+    remainder: Tensor | None,
     erase: bool,
     return_errors: bool,
     return_state: bool,
@@ -116,8 +117,11 @@ def mean_forward(
         pack.per_token(heads, key_dim, dtype=dtype, cleared=False) if needed else None
         for needed in (spec.diagonal, spec.diagonal and erase, spec.diagonal)
     )
+    low = remainder
+    if spec.diagonal and erase and not spec.float32:  # folding rounds w again
+        low = pack.per_token(heads, key_dim, dtype=dtype, cleared=False)
     tiles = tiling.for_mean_prepare(spec, tiling.gpu_of(v.device))
-    args = (q, k, writes, strength, log_decay), scores, solves, scales, folded
+    args = (q, k, writes, strength, log_decay, remainder), scores, solves, scales, (*folded, low)
     pack.run(mean_prepare, pack.pieces(CHUNK), tiles, *args, SOLVING=new_solves is not None)
 
     y = pack.per_token(heads, value_dim, dtype=v.dtype)
@@ -125,7 +129,7 @@ def mean_forward(
     history = pack.per_chunk(heads, value_dim, key_dim, dtype=dtype) if training else None
     if erase and (training or return_errors):
         errors = pack.per_token(heads, value_dim, dtype=dtype, cleared=return_errors)
-    prepared = *(folded if spec.diagonal else (q, k, writes)), scores, solves, scales
+    prepared = *(folded if spec.diagonal else (q, k, writes)), scores, solves, scales, low
     _scan(pack, spec, prepared, (v, None, mean), (y, errors, history, final), backward=False)
     return y, errors, final, history, scores, new_solves, scales, *folded
 
@@ -155,7 +159,7 @@ def mean_backward(
     if needs_dmean or needs_dtwist:
         dmean = pack.per_sequence(spec.heads, spec.key_dim, spec.value_dim)
     states = history, torch.empty_like(history)
-    _scan(pack, spec, tuple(prepared), (dy, derrors, dfinal), (dv, None, states[1], dmean), True)
+    _scan(pack, spec, (*prepared, None), (dy, derrors, dfinal), (dv, None, states[1], dmean), True)
     if dmean is not None and needs_dtwist:
         dtwist = twist_gradient(pack, spec, *states, dmean, sides=1)
 
@@ -188,7 +192,7 @@ class _MeanPass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, twist: Tensor | None, *args: Any) -> Tensors:
         q, k, v, writes, strength, log_decay, _, solves, cu_seqlens = args[:9]
-        erase, return_errors = args[9:11]
+        erase, return_errors = args[10:12]
         y, errors, final, history, scores, new_solves, scales, *folded = mean_forward(*args)
         ctx.erase = erase
         ctx.set_materialize_grads(False)
@@ -208,7 +212,7 @@ class _MeanPass(torch.autograd.Function):
             dy = torch.zeros_like(saved[5], dtype=saved[0].dtype)
         flags = ctx.erase, ctx.needs_input_grad[7], ctx.needs_input_grad[0]
         gradients = mean_backward(*saved[:7], saved[7:], dy, derrors, dfinal, cu_seqlens, *flags)
-        return gradients[-1], *gradients[:-1], *(None,) * 6
+        return gradients[-1], *gradients[:-1], *(None,) * 7
 
 
 def mean_pass(
@@ -220,6 +224,7 @@ def mean_pass(
     *,
     strength: Tensor | None,
     writes: Tensor | None,
+    remainder: Tensor | None,
     erase: bool,
     solve: Tensor | None,
     twist: Tensor | None,
@@ -228,7 +233,7 @@ def mean_pass(
     return_state: bool,
 ) -> Reads:
     """See `Backend.mean_pass`."""
-    tensors = contiguous(q, k, v, writes, strength, log_decay, mean, solve, cu_seqlens)
+    tensors = contiguous(q, k, v, writes, strength, log_decay, mean, solve, cu_seqlens, remainder)
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
     args = *tensors, erase, return_errors, return_state, training
     y, errors, final = _MeanPass.apply(twist, *args) if training else mean_forward(*args)[:3]

@@ -57,8 +57,8 @@ def refill(
     PHASE: constexpr,
 ) -> None:
     """Start copying in what one phase reads. Keys that are also w take turns in two buffers."""
-    queries, keys, w, values, squares, table = buffers
-    q, k, writes, scores, solves, scales, source = sources
+    queries, keys, w, values, squares, table, w_low = buffers
+    q, k, writes, scores, solves, scales, remainder, source = sources
     GROUP: constexpr = 1 if SPEC.diagonal else SPEC.group
     KEYS_WRITE: constexpr = SPEC.erase and writes is None
     if PHASE == 1:
@@ -73,6 +73,8 @@ def refill(
             copy_in(keys.index(0), keys_at(k, chunk, SPEC, GROUP))
     elif writes is not None:
         copy_in(w, keys_at(writes, chunk, SPEC))
+        if remainder is not None:
+            copy_in(w_low, keys_at(remainder, chunk, SPEC))
     elif not KEYS_WRITE:
         copy_in(w, keys_at(k, chunk, SPEC, GROUP))
     if KEYS_WRITE and PHASE == 0:
@@ -153,11 +155,15 @@ def mean_scan(
     queries = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, SPEC.key_tile], OPERAND)
     keys = gl.allocate_shared_memory(gl.bfloat16, [1 + KEYS_WRITE, CHUNK, SPEC.key_tile], OPERAND)
     writes = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, SPEC.key_tile], OPERAND)
+    remainder = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, SPEC.key_tile], OPERAND)
     values = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, SPEC.value_tile], OPERAND)
     scores = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], OPERAND)
     solve = gl.allocate_shared_memory(gl.float16, [CHUNK, CHUNK], OPERAND)
     table = gl.allocate_shared_memory(gl.float32, [TABLE_ROWS * CHUNK], VECTOR)
-    buffers, sources = (queries, keys, writes, values, (scores, solve), table), prepared + (source,)
+    buffers, sources = (
+        (queries, keys, writes, values, (scores, solve), table, remainder),
+        prepared + (source,),
+    )
     opening = chunk_ahead(piece, chunks - 1 if BACKWARD else chunks * 0, SPEC)
     for phase in gl.static_range(3):
         refill(buffers, 0, sources, opening, row, SPEC, BACKWARD, phase)
@@ -223,6 +229,8 @@ def mean_scan(
                 errors = finish(start(zero, (fitted,), (turned(solve),)), (fitted,)) * largest
                 high, low = two_parts(scaled(errors, table, WRITE, SPEC))
                 lefts, rights = (left(low, WIDE), left(high, WIDE)), (w, w)
+                if prepared[6] is not None:
+                    lefts, rights = lefts + (lefts[1],), rights + (remainder,)
                 errors = errors.to(gl.bfloat16)
             else:
                 lefts, rights = (left(scaled(errors, table, WRITE, SPEC), WIDE),), (w,)

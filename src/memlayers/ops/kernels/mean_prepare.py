@@ -14,6 +14,7 @@ from memlayers.ops.kernels.decay import (
 from memlayers.ops.kernels.products import diagonal_of, dot, lower
 from memlayers.ops.kernels.tiles import (
     kernel,
+    load_channels,
     load_keys,
     load_numbers,
     prefetch_tokens,
@@ -31,7 +32,7 @@ READ, WRITE, STRETCH = constexpr(1), constexpr(2), constexpr(3)
 def scalar_pairs(
     inputs: tl.tuple, table: tensor, chunk: Chunk, SPEC: constexpr
 ) -> tuple[tensor, tensor]:
-    q, k, writes, strength, log_decay = inputs
+    q, k, writes, strength, log_decay, remainder = inputs
     weight = load_numbers(strength, chunk, SPEC, 1.0)
     steps = load_numbers(log_decay, chunk, SPEC)
     scores = tl.zeros([CHUNK, CHUNK], tl.float32)
@@ -39,7 +40,11 @@ def scalar_pairs(
     for start in range(0, SPEC.key_dim, SPEC.key_tile):
         keys = load_keys(k, chunk, start, SPEC, SPEC.group)
         w = keys if writes is None else load_keys(writes, chunk, start, SPEC)
-        scores = dot(load_keys(q, chunk, start, SPEC, SPEC.group), tl.trans(w), scores, SPEC)
+        queries = load_keys(q, chunk, start, SPEC, SPEC.group)
+        if remainder is not None:
+            low = load_channels(remainder, chunk, start, SPEC)
+            scores, overlap = dot(queries, low, scores, SPEC), dot(keys, low, overlap, SPEC)
+        scores = dot(queries, tl.trans(w), scores, SPEC)
         overlap = dot(keys, tl.trans(w), overlap, SPEC)
     running, total = running_decay(steps)
     store_row(table, chunk, RUNNING, running)

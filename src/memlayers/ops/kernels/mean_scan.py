@@ -76,7 +76,7 @@ def step_forward(
     given: Chunk,
     SPEC: constexpr,
 ) -> tl.tuple:
-    q, k, writes, scores, solves, scales = prepared
+    q, k, writes, scores, solves, scales, remainder = prepared
     GROUP: constexpr = 1 if SPEC.diagonal else SPEC.group
     across = load_across(scales, chunk, SPEC)
     recalled, read, keys = None, None, ()
@@ -106,6 +106,8 @@ def step_forward(
     for i in tl.static_range(SPEC.key_tiles):
         w = keys[i] if writes is None else load_keys(writes, chunk, i * SPEC.key_tile, SPEC)
         kept = state[i] * across[i]
+        if remainder is not None:
+            kept = dot(errors, load_keys(remainder, chunk, i * SPEC.key_tile, SPEC), kept, SPEC)
         updated = updated + (dot(errors, w, kept, SPEC, SPLIT=SPEC.erase),)
     return updated
 
@@ -122,7 +124,7 @@ def step_backward(
     given: Chunk,
     SPEC: constexpr,
 ) -> tl.tuple:
-    q, k, writes, scores, solves, scales = prepared
+    q, k, writes, scores, solves, scales, _ = prepared
     GROUP: constexpr = 1 if SPEC.diagonal else SPEC.group
     across = load_across(scales, chunk, SPEC)
     dv, keys = None, ()
@@ -156,11 +158,12 @@ def step_backward(
 
 @triton.jit
 def prefetch_step(prepared: tl.tuple, source: tensor, chunk: Chunk, SPEC: constexpr) -> None:
-    q, k, writes, scores, solves, scales = prepared
+    q, k, writes, scores, solves, scales, remainder = prepared
     GROUP: constexpr = 1 if SPEC.diagonal else SPEC.group
     prefetch_tokens(q, chunk, SPEC.key_dim, SPEC, GROUP)
     prefetch_tokens(k, chunk, SPEC.key_dim, SPEC, GROUP)
     prefetch_tokens(writes, chunk, SPEC.key_dim, SPEC)
+    prefetch_tokens(remainder, chunk, SPEC.key_dim, SPEC)
     prefetch_tokens(source, chunk, SPEC.value_dim, SPEC)
     prefetch_entry(scores, chunk, CHUNK * CHUNK)
     prefetch_entry(solves, chunk, CHUNK * CHUNK)

@@ -127,8 +127,8 @@ def for_mean_scan(spec: Spec, gpu: Gpu, streams: int, training: bool) -> Spec:
     if spec.float32 or not gpu.roomy:
         return replace(square(spec), prefetch=True)
     # With three streams only one program fits a multiprocessor, so it had better be a wide one.
-    wide = streams == 3 and 64 < spec.key_dim <= 128 and spec.value_dim > 64
-    crowded = streams == 3 and spec.key_dim > 192
+    wide = streams >= 3 and 64 < spec.key_dim <= 128 and spec.value_dim > 64
+    crowded = streams >= 3 and spec.key_dim > (192 if streams == 3 else 128)
     return replace(
         spec,
         key_tile=_tile(spec.key_dim, 64 if 128 < spec.key_dim <= 192 else 256),
