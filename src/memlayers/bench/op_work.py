@@ -16,6 +16,7 @@ from memlayers.bench.cases import OURS, OpCase
 from memlayers.bench.measure import Check, Work, all_finite, relative_error
 
 LOOP_TOKENS = 4096  # the longest sequence that the token loop checks
+CPU_CHECK_TOKENS = 32768
 PEER_LOOP_TOKENS = 160
 
 
@@ -54,8 +55,10 @@ def op_work(
         else:
             loop = device.type == "cpu" and case.length <= LOOP_TOKENS
             against = "reference" if loop else "chunked"
-            part = {name: x.double().requires_grad_(backward) for name, x in part.items()}
-            want = run(partial(ours, backend=against), part, d_y[-1:, :, -1:].cpu().double())
+            # While workers share a GPU its small launches queue up, so only long rows use it.
+            where = device if case.length > CPU_CHECK_TOKENS else "cpu"
+            part = {name: x.to(where).double().requires_grad_(backward) for name, x in part.items()}
+            want = run(partial(ours, backend=against), part, d_y[-1:, :, -1:].to(where).double())
             error = max(map(relative_error, got, want))
         if dtype == torch.float32:
             tolerance = 1e-3 if case.rule == "bayesian" else 1e-4
