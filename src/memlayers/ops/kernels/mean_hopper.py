@@ -230,7 +230,7 @@ def mean_scan(
                 high, low = two_parts(scaled(errors, table, WRITE, SPEC))
                 lefts, rights = (left(low, WIDE), left(high, WIDE)), (w, w)
                 if prepared[6] is not None:
-                    lefts, rights = lefts + (lefts[1],), rights + (remainder,)
+                    lefts, rights = lefts + (lefts[1],), rights + (remainder,)  # type: ignore[misc]
                 errors = errors.to(gl.bfloat16)
             else:
                 lefts, rights = (left(scaled(errors, table, WRITE, SPEC), WIDE),), (w,)
