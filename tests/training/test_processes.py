@@ -29,8 +29,8 @@ def mixture(folder, **overrides):
 def starve_first_memory():
     route = Router.forward
 
-    def forward(self, x):
-        chosen = route(self, x)
+    def forward(self, *arguments):
+        chosen = route(self, *arguments)
         runners_up = chosen.scores[:, 1:].topk(2).indices + 1
         return chosen._replace(memories=torch.cat([runners_up, chosen.memories[:, 2:]], 1))
 
