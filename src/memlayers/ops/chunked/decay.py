@@ -36,6 +36,10 @@ class Decay(ABC):
     def mix_back(self, weights: Tensor, a: Tensor, rows: slice = ALL) -> Tensor:
         """Σₜ weights[t, s] Φₜₛ aₜ."""
 
+    def pairs_backward(self, d_pairs: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of `pairs`' two operands. It may overwrite `d_pairs`."""
+        return self.mix(d_pairs, b), self.mix_back(d_pairs, a)
+
     def gradient(self, d_start: Tensor, d_end: Tensor, d_whole: Tensor) -> Tensor:
         """The log decay's gradient, from those of the logarithms of `start`, `end` and `whole`.
 
@@ -63,6 +67,10 @@ class ScalarDecay(Decay):
 
     def mix_back(self, weights: Tensor, a: Tensor, rows: slice = ALL) -> Tensor:
         return torch.bmm((self.between[rows] * weights).mT, a)
+
+    def pairs_backward(self, d_pairs: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        d_pairs.mul_(self.between)
+        return torch.bmm(d_pairs, b), torch.bmm(d_pairs.mT, a)
 
 
 class DiagonalDecay(Decay):

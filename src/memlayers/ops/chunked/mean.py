@@ -62,14 +62,16 @@ def backward(scan: Scan, tokens: Sequence, saved: Sequence, d_outputs: Sequence)
     d_means = scan(step)
 
     d_scores = torch.bmm(dy, errors.mT)
-    dq = decay.mix(d_scores, w).addcmul_(decay.start, torch.bmm(dy, means.mT))
-    dw = decay.mix_back(d_scores, q)
+    d_diagonal = diagonal(d_scores).clone()
+    dq, dw = decay.pairs_backward(d_scores, q, w)
+    dq.addcmul_(decay.start, torch.bmm(dy, means.mT))
     if solve is None:
         dk = torch.zeros_like(k)
     else:
-        d_overlap = torch.bmm(dv, errors.mT).neg_()
-        dk = decay.mix(d_overlap, w).addcmul_(decay.start, torch.bmm(dv, means.mT), value=-1)
-        dw += decay.mix_back(d_overlap, k)
+        d_overlap = torch.baddbmm(d_scores, dv, errors.mT, beta=0, alpha=-1, out=d_scores)
+        dk, dw_overlap = decay.pairs_backward(d_overlap, k, w)
+        dk.addcmul_(decay.start, torch.bmm(dv, means.mT), value=-1)
+        dw += dw_overlap
     dw_end = torch.bmm(errors, d_means.mT)
 
     d_log_decay = None
@@ -78,8 +80,8 @@ def backward(scan: Scan, tokens: Sequence, saved: Sequence, d_outputs: Sequence)
         d_whole = (whole * dot(d_means, means)).mT
         d_log_decay = decay.gradient(d_start, w_end.mul_(dw_end), d_whole)
 
-    dq.addcmul_(diagonal(d_scores), w)
-    dw.addcmul_(diagonal(d_scores), q).addcmul_(decay.end, dw_end)
+    dq.addcmul_(d_diagonal, w)
+    dw.addcmul_(d_diagonal, q).addcmul_(decay.end, dw_end)
     if writes is not None:
         return dq, dk, dv, d_log_decay, None, dw
     d_strength = None
