@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from memlayers import ops
+from memlayers.layers.convolution import to_length
 from memlayers.layers.linear import widen
 
 Result = tuple[Tensor, Tensor | None]
 
-L2_EPS = 1e-6
 # These steer FLA's kernels, and do not change the result.
 _HINTS = (
     "chunk_indices",
@@ -151,7 +150,7 @@ def _run(
         return state.mT.contiguous() if state_v_first or transpose_state_layout else state
 
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    q, k = (_unit(q, scale), _unit(k, 1.0)) if normalise else (q * scale, k)
+    q, k = (to_length(q, scale), to_length(k, 1.0)) if normalise else (q * scale, k)
     y, state = op(
         q,
         k,
@@ -164,12 +163,6 @@ def _run(
         backend=backend,
     )
     return y.to(q.dtype), None if state is None else turn(state.mean)
-
-
-def _unit(x: Tensor, length: float) -> Tensor:
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=dtype)
-    return (x * (length * (norm.square() + L2_EPS).rsqrt())).to(x.dtype)
 
 
 def _log_decay(

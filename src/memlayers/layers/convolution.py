@@ -71,11 +71,11 @@ def activate(qkv: Tensor, heads: list[int]) -> tuple[Tensor, ...]:
     """Split [..., C] into heads. `heads` has their number and size for keys, then for values."""
     keys, values = heads[:2], heads[2:]
     q, k, v = F.silu(qkv).split([keys[0] * keys[1]] * 2 + [values[0] * values[1]], -1)
-    q, k = _unit(q.unflatten(-1, keys), keys[1] ** -0.5), _unit(k.unflatten(-1, keys), 1.0)
-    return q, k, v.unflatten(-1, values)
+    q, k = q.unflatten(-1, keys), k.unflatten(-1, keys)
+    return to_length(q, keys[1] ** -0.5), to_length(k, 1.0), v.unflatten(-1, values)
 
 
-def _unit(x: Tensor, length: float) -> Tensor:
+def to_length(x: Tensor, length: float) -> Tensor:
     """Scale each head's vector to `length`."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=dtype)
