@@ -17,7 +17,9 @@ def generate(
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 200,
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.8,
     top_p: Annotated[float, Option(min=0, max=1, help="The share of probability kept.")] = 0.95,
-    seed: Annotated[int | None, Option(help="Makes the sample repeatable.")] = None,
+    seed: Annotated[
+        int | None, Option(min=0, max=2**64 - 1, help="Makes the sample repeatable.")
+    ] = None,
 ) -> None:
     """Continue a prompt with a trained model, and print the text as it comes."""
     if not (folder / "config.json").is_file():

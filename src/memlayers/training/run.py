@@ -187,8 +187,8 @@ def _prepare_rows(
     length = training_tokens(data, len(corpus.ids))
     if length < data.context:
         raise ValueError(
-            f"the text gives {length:,} tokens to train on, fewer than one context of "
-            f"{data.context:,}; add text, or lower --context"
+            f"the text gives {len(corpus.ids):,} tokens, and after validation's share {length:,} "
+            f"to train on, fewer than one context of {data.context:,}; add text, or lower --context"
         )
     valid = corpus.ids[length:]
     if data.valid:

@@ -42,7 +42,9 @@ def load_tokenizer(name: str | Path) -> PreTrainedTokenizerFast:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise ValueError(f"{name}: no tokenizer could be loaded ({error})") from None
+        missing = Path(name).is_dir() and not Path(name, "tokenizer.json").exists()
+        cause = "tokenizer.json is missing" if missing else error
+        raise ValueError(f"{name}: no tokenizer could be loaded ({cause})") from None
     if not isinstance(tokenizer, PreTrainedTokenizerFast) or tokenizer.eos_token_id is None:
         raise ValueError(f"{name}: needs a tokenizer.json, and an end-of-text token")
     return tokenizer

@@ -73,6 +73,12 @@ def prepare_corpus(
         return corpus
 
     sources = find_sources(names)
+    for name in names:
+        if folder.resolve().is_relative_to(Path(name).expanduser().resolve()):
+            raise ValueError(
+                f"{name}: the output lies in this folder, and would be read as text when the "
+                "command is repeated; choose an --out outside it"
+            )
     origin = {
         "sources": [_describe(source) for source in sources],
         "text_field": settings.text_field,
