@@ -8,7 +8,7 @@ from typing import Any
 from datasets import Dataset, DatasetDict
 from lm_eval.api.task import ConfigurableTask
 
-from memlayers.training.documents import json_records, read_documents
+from memlayers.training.documents import JSON_SUFFIXES, json_records, read_documents
 
 # These tasks are classes, which learn their names only after they have loaded their data.
 _CLASS_NAMES = {"FDA": "fda", "SWDE": "swde", "SQUADCompletion": "squad_completion"}
@@ -68,7 +68,7 @@ class LocalData:
 
 
 def _read_rows(path: Path) -> Dataset:
-    if not {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes}:
+    if not JSON_SUFFIXES & {suffix.lower() for suffix in path.suffixes}:
         pages = [""]
         for piece in read_documents([path]):
             pages[-1] += piece.text

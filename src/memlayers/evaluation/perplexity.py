@@ -10,10 +10,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerFast
 
 from memlayers.model import MemoryCache, MemoryForCausalLM
+from memlayers.tasks import IGNORED
 from memlayers.training.documents import Piece
 
 STEP_TOKENS = 4096  # in one call, so that a long context's logits are never all held
-IGNORE = -100
 
 
 def tokenize_documents(
@@ -57,7 +57,7 @@ def perplexity(
     windows.sort(key=len, reverse=True)
     loss = torch.zeros((), dtype=torch.float64)
     for first in range(0, len(windows), batch_size):
-        rows = pad_sequence(windows[first : first + batch_size], True, IGNORE)
+        rows = pad_sequence(windows[first : first + batch_size], True, IGNORED)
         rows, cache = rows.to(model.device).long(), MemoryCache()
         columns = max(1, STEP_TOKENS // len(rows))
         inputs, targets = rows[:, :-1].clamp(min=0), rows[:, 1:]  # padding follows all targets

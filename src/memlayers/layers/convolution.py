@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from memlayers.layers.linear import widen
 from memlayers.layers.routing import Segments
+from memlayers.ops.types import state_dtype
 
 UNIT_EPS = 1e-6  # under the root of a query's or key's norm, as in the published models
 
@@ -77,6 +78,5 @@ def activate(qkv: Tensor, heads: list[int]) -> tuple[Tensor, ...]:
 
 def to_length(x: Tensor, length: float) -> Tensor:
     """Scale each head's vector to `length`."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=dtype)
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=state_dtype(x.dtype))
     return (x * (length * (norm.square() + UNIT_EPS).rsqrt())).to(x.dtype)

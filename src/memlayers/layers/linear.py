@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memlayers.ops import resolve_backend
+from memlayers.ops.types import state_dtype
 
 INIT_STD = 0.02
 # Fused outputs are padded to a multiple of this, so that each row starts where tensor cores and
@@ -20,7 +21,7 @@ def uses_kernels(backend: str, x: Tensor, key_dim: int = 0) -> bool:
 
 def widen(x: Tensor) -> Tensor:
     """At least float32."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(state_dtype(x.dtype))
 
 
 class Linear(nn.Linear):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from memlayers.layers.config import LayerConfig
 from memlayers.layers.linear import Linear, widen
+from memlayers.ops.types import state_dtype
 
 STEP_RANGE = (1e-3, 1e-1)  # of the decay's step size at the start
 RATE_RANGE = (1e-2, 16.0)  # of its rate
@@ -57,8 +58,7 @@ class Dynamics(nn.Module):
         if self.kind == "identity":
             return {}, None
         if self.kind == "fixed":  # RetNet's: 1 − 2⁻⁵, 1 − 2⁻⁶, ...
-            dtype = torch.promote_types(v.dtype, torch.float32)
-            head = torch.arange(self.heads, device=v.device, dtype=dtype)
+            head = torch.arange(self.heads, device=v.device, dtype=state_dtype(v.dtype))
             return {"log_decay": torch.log1p(-torch.exp2(-5 - head)).expand(v.shape[:3])}, None
 
         rate = widen(self.A_log).exp()

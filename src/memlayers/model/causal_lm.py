@@ -16,8 +16,8 @@ from memlayers.model.cache import CACHE_NAME, MemoryCache, given_cache
 from memlayers.model.config import MemoryConfig
 from memlayers.model.decoder import MemoryModel, MemoryPreTrainedModel
 from memlayers.model.stepper import Stepper
+from memlayers.tasks import IGNORED
 
-IGNORE = -100
 PREFILL_TOKENS = 16384  # over the whole batch, in each piece of a long prompt
 SHORTEST_PIECE = 64
 
@@ -98,7 +98,7 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
                     f"labels must have shape {list(logits.shape[:2])}, got {list(labels.shape)}."
                 )
             targets = _next_tokens(labels.to(logits.device), decoded.sequences).flatten()
-            count = (targets != IGNORE).sum()
+            count = (targets != IGNORED).sum()
             if num_items_in_batch is None:
                 num_items_in_batch = count.clamp(min=1)
             else:
@@ -188,6 +188,6 @@ def _total_cross_entropy(logits: Tensor, targets: Tensor, backend: str) -> Tenso
 def _next_tokens(labels: Tensor, sequences: Sequences) -> Tensor:
     """Each token's target: the next label, if that belongs to the same sequence."""
     continues = sequences.real[:, 1:] & (sequences.ids[:, 1:] == sequences.ids[:, :-1])
-    targets = torch.full_like(labels, IGNORE, dtype=torch.long)
-    targets[:, :-1] = labels[:, 1:].long().masked_fill(~continues, IGNORE)
+    targets = torch.full_like(labels, IGNORED, dtype=torch.long)
+    targets[:, :-1] = labels[:, 1:].long().masked_fill(~continues, IGNORED)
     return targets

@@ -12,6 +12,7 @@ from memlayers.layers import Attention, AttentionState, MemoryLayer, MemoryState
 from memlayers.layers.linear import uses_kernels
 from memlayers.layers.state import State
 from memlayers.model.cache import MemoryCache
+from memlayers.ops.types import state_dtype
 
 ROOM = 1024  # tokens that attention's buffers hold beyond those seen; then they are made anew
 _CAPTURING = threading.Lock()  # threads share the stream that graphs are captured on
@@ -137,7 +138,7 @@ def _buffer_for(state: State, dtype: torch.dtype) -> State:
     if isinstance(state, AttentionState):
         keys, values = (F.pad(part.to(dtype), (0, 0, 0, ROOM)).contiguous() for part in state[:2])
         return AttentionState(keys, values, F.pad(state.real, (0, ROOM)).contiguous())
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = state_dtype(dtype)
     parts: list[Any] = [
         part if part is None else part.to(kind, copy=True, memory_format=torch.contiguous_format)
         for part, kind in zip(state, (wide, wide, dtype), strict=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from memlayers.ops.backend import Backend
-from memlayers.ops.matrices import symmetric, turn_rows
+from memlayers.ops.matrices import turn_cov, turn_rows
 from memlayers.ops.types import Diagnostics, Filter, Inputs, State, state_dtype
 
 # A token observed through this much noise measures the covariance and leaves it as it was.
@@ -130,7 +130,7 @@ def _turn_forward(state: State, angle: Tensor | None) -> State:
     mean, cov = state
     angle = angle.to(mean.dtype)
     if cov is not None:
-        cov = symmetric(turn_rows(turn_rows(cov, angle.unsqueeze(2)).mT, angle.unsqueeze(2)))
+        cov = turn_cov(cov, angle)
     return State(turn_rows(mean, angle), cov)
 
 

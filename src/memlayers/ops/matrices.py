@@ -19,3 +19,9 @@ def turn(x: Tensor, angle: Tensor) -> Tensor:
 def turn_rows(matrix: Tensor, angle: Tensor) -> Tensor:
     """R M, for M [..., D, m] and angles [..., D/2]."""
     return turn(matrix.mT, angle.unsqueeze(-2)).mT
+
+
+def turn_cov(cov: Tensor, angle: Tensor) -> Tensor:
+    """R P Rᵀ, for P [..., G, D, D] and angles [..., D/2], which the G groups share."""
+    angle = angle.unsqueeze(-2)
+    return symmetric(turn_rows(turn_rows(cov, angle).mT, angle))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from memlayers.ops.arguments import check_filter, check_inputs, per_token
 from memlayers.ops.dispatch import resolve_backend
-from memlayers.ops.matrices import symmetric, turn_rows
+from memlayers.ops.matrices import turn_cov, turn_rows
 from memlayers.ops.types import Filter, Inputs, State, state_dtype
 
 # Each rule's own arguments: those it needs, and those it may have.
@@ -115,7 +115,7 @@ def _step_filter(
     """Move one slot's covariance, [H, G, D, D], on in place. Returns w, [H, D, G]."""
     process_var, obs_var, log_carry = numbers
     if angle is not None:
-        cov.copy_(symmetric(turn_rows(turn_rows(cov, angle[:, None]).mT, angle[:, None])))
+        cov.copy_(turn_cov(cov, angle))
     if decay is not None:
         cov *= (decay * decay.mT)[:, None]
     if log_carry is not None:

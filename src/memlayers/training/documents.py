@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple
 
 END_OF_TEXT = "<|endoftext|>"
 HUB_PREFIX = "hub:"
+JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 PIECE_LENGTH = 1 << 16  # characters
 
 _OPENERS: dict[str, Callable[..., IO[str]]] = {
@@ -78,7 +79,7 @@ def _read_source(source: Source, text_field: str) -> Iterator[Piece]:
     kind = (source.with_suffix("") if is_compressed else source).suffix.lower()
     if kind == ".parquet":
         return _record_documents(_parquet_records(source), text_field)
-    if kind in (".jsonl", ".ndjson", ".json"):
+    if kind in JSON_SUFFIXES:
         return _record_documents(json_records(source), text_field)
     lines = (line for _, line in _lines(source, limit=PIECE_LENGTH))
     return _pieces(None if line.strip() == END_OF_TEXT else line for line in lines)
