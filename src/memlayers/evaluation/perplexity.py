@@ -1,19 +1,23 @@
 """Perplexity at a given context length. Every length scores the same tokens, so they compare."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from memlayers.model import MemoryCache, MemoryForCausalLM
 from memlayers.tasks import IGNORED
 from memlayers.training.documents import Piece
 
-STEP_TOKENS = 4096  # in one call, so that a long context's logits are never all held
+# The most that one call takes, so that a long context's logits are never all held.
+STEP_TOKENS = 1 << 15
+STEP_LOGITS = 1 << 27
 
 
 def tokenize_documents(
@@ -39,14 +43,14 @@ def tokenize_documents(
     return documents
 
 
-@torch.no_grad()
-def perplexity(
-    model: MemoryForCausalLM, documents: list[Tensor], context: int, batch_size: int = 16
-) -> dict[str, Any]:
-    """Cuts each document into windows, each read from an empty memory.
+def split_documents(ids: np.ndarray, end_id: int) -> list[Tensor]:
+    """The documents of a stream such as `Corpus.ids`, each with its end-of-text token."""
+    parts = np.split(ids.astype(np.int32), np.flatnonzero(ids == end_id) + 1)
+    return [torch.from_numpy(part) for part in parts if len(part)]
 
-    Windows overlap by one token, so only each document's first token goes unscored.
-    """
+
+def cut_windows(documents: Iterable[Tensor], context: int) -> list[Tensor]:
+    """Longest first. They overlap by one token, so only each document's first goes unscored."""
     windows = [
         document[start : start + context + 1]
         for document in documents
@@ -54,21 +58,68 @@ def perplexity(
     ]
     if not windows:
         raise ValueError("the text has no token to predict")
-    windows.sort(key=len, reverse=True)
-    loss = torch.zeros((), dtype=torch.float64)
-    for first in range(0, len(windows), batch_size):
-        rows = pad_sequence(windows[first : first + batch_size], True, IGNORED)
-        rows, cache = rows.to(model.device).long(), MemoryCache()
-        columns = max(1, STEP_TOKENS // len(rows))
-        inputs, targets = rows[:, :-1].clamp(min=0), rows[:, 1:]  # padding follows all targets
-        for ids, wanted in zip(inputs.split(columns, 1), targets.split(columns, 1), strict=True):
-            logits = model(ids, past_key_values=cache).logits.flatten(0, 1).float()
-            loss += F.cross_entropy(logits, wanted.flatten(), reduction="sum").cpu()
+    return sorted(windows, key=len, reverse=True)
+
+
+@contextmanager
+def scoring(model: PreTrainedModel, length: int) -> Iterator[None]:
+    """No dropout and no gradients, for inputs of `length` tokens. The model's mode is put back."""
+    positions = getattr(model.config, "n_positions", length)  # learned ones, which simply end
+    if length > positions:
+        raise ValueError(f"this model reads at most {positions:,} tokens, not {length:,}")
+    was_training = model.training
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        model.train(was_training)
+
+
+def token_losses(model: PreTrainedModel, windows: Sequence[Tensor], batch_size: int = 16) -> Tensor:
+    """The loss of all but each window's first token, end to end. Any causal model will do."""
+    step = min(STEP_TOKENS, STEP_LOGITS // int(model.config.get_text_config().vocab_size))
+    longest = max(map(len, windows)) - 1
+    # Not every model's cache can take many tokens at once, so only ours read a window in pieces.
+    in_pieces = isinstance(model, MemoryForCausalLM)
+    if not in_pieces:
+        batch_size = max(1, min(batch_size, step // longest))
+    losses = []
+    with scoring(model, longest):
+        for first in range(0, len(windows), batch_size):
+            rows = pad_sequence(list(windows[first : first + batch_size]), True, IGNORED)
+            rows = rows.to(model.device).long()
+            inputs, targets = rows[:, :-1].clamp(min=0), rows[:, 1:]  # padding follows all targets
+            columns = max(1, step // len(rows))
+            logits: Iterable[Tensor]
+            if in_pieces and inputs.shape[1] > columns:
+                cache = MemoryCache()
+                logits = (model(ids, cache=cache).logits for ids in inputs.split(columns, 1))
+            else:
+                logits = model(inputs, use_cache=False).logits.split(columns, 1)
+            pieces = [
+                F.cross_entropy(piece.flatten(0, 1).float(), wanted.flatten(), reduction="none")
+                for piece, wanted in zip(logits, targets.split(columns, 1), strict=True)
+            ]
+            by_row = torch.cat([piece.view(len(rows), -1) for piece in pieces], 1)
+            losses.append(by_row[targets != IGNORED].cpu())
+    return torch.cat(losses)
+
+
+def perplexity_of(losses: Tensor) -> float | None:
+    return float(losses.mean(dtype=torch.float64).exp()) if len(losses) else None
+
+
+def perplexity(
+    model: PreTrainedModel, documents: Iterable[Tensor], context: int, batch_size: int = 16
+) -> dict[str, Any]:
+    """Cuts each document into windows, each read from an empty memory."""
+    windows = cut_windows(documents, context)
     counts = [len(window) - 1 for window in windows]
     tokens = sum(counts)
     return {
         "context": context,
-        "perplexity": float((loss / tokens).exp()),
+        "perplexity": perplexity_of(token_losses(model, windows, batch_size)),
         "tokens": tokens,
         "mean_history": sum(count * (count + 1) for count in counts) / (2 * tokens),
     }
