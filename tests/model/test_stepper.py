@@ -12,6 +12,7 @@ MODELS = {
     "gated_deltanet": ("gated_deltanet", {}),
     "mom": ("mom", {"num_memories": 3, "expand_v": 1.5}),
     "mom_bayesian": ("mom_bayesian", {"noise_groups": 2, "carry": 0.5, "shared_memory": False}),
+    "learned_carry": ("bayesian", {"learned_carry": True}),
     "mamba2": ("mamba2", {"conv_size": 1}),
     "rotation": ("mom_gla", {"dynamics": "rotation", "conv_size": 0}),
     "transformer": ("transformer", {}),

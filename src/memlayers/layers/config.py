@@ -58,9 +58,10 @@ class LayerConfig:
 
     rule: str = "delta"
     step_weight: bool = False  # additive: the decay's step size weights the write
-    noise_groups: int = 1  # bayesian, as are the next two
+    noise_groups: int = 1  # bayesian, as are the next three
     prior_var: float = 1.0
     carry: float = 1.0
+    learned_carry: bool = False  # each head multiplies `carry` by a learned share
 
     num_memories: int = 1
     top_k: int = 1

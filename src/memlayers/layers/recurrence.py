@@ -18,6 +18,8 @@ MIN_PROCESS_VAR = 1e-4
 # almost every write would start as a full overwrite.
 NOISE_BIAS, WRITE_BIAS = -3.0, -3.8
 MAX_WRITE_LOGIT = 30.0  # keeps r² positive and finite; the write is all or nothing long before
+# A learned carry's logit is stored divided by this, so that a short run can move it far.
+CARRY_SCALE, CARRY_LOGIT = 16.0, 4.0
 
 
 class Dynamics(nn.Module):
@@ -92,12 +94,27 @@ class WriteRule(nn.Module):
             self.widths["noise"] = config.num_heads
             self.write_bias = nn.Parameter(torch.empty(self.widths["write"]))
             self.noise_bias = nn.Parameter(torch.empty(self.widths["noise"]))
+            if config.learned_carry:
+                self.carry_logit = nn.Parameter(torch.empty(config.num_heads))
+        # A schedule may set this to a tensor. None is a carry of 1, which the ops run faster.
+        self.log_carry: Tensor | float | None = None
+        if config.carry < 1:
+            self.log_carry = math.log(config.carry) if config.carry else -math.inf
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         if self.config.rule == "bayesian":
             nn.init.constant_(self.write_bias, WRITE_BIAS)
             nn.init.constant_(self.noise_bias, NOISE_BIAS)
+            if self.config.learned_carry:
+                nn.init.constant_(self.carry_logit, CARRY_LOGIT / CARRY_SCALE)
+
+    def whole_log_carry(self) -> Tensor | float | None:
+        """log κ: the fixed or scheduled part, and each head's learned one."""
+        if not self.config.learned_carry:
+            return self.log_carry
+        learned = F.logsigmoid(CARRY_SCALE * widen(self.carry_logit))
+        return learned if self.log_carry is None else learned + self.log_carry
 
     def forward(self, parts: dict[str, Tensor], step: Any) -> list[Tensor]:
         """The step size, the delta rule's rate, or ℓ² and r²."""
@@ -142,8 +159,7 @@ def op_controls(
 
     if config.rule == "bayesian":
         arguments["process_var"], arguments["obs_var"] = numbers
-        if config.carry < 1:
-            arguments["log_carry"] = math.log(config.carry) if config.carry else -math.inf
+        arguments["log_carry"] = rule.whole_log_carry()
     elif config.rule == "delta" or config.step_weight:
         arguments["rate" if config.rule == "delta" else "weight"] = numbers[0]
     return arguments
