@@ -4,6 +4,7 @@ import json
 import logging
 import pickle
 import shutil
+from collections.abc import Callable, Mapping
 from functools import reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from memlayers.model import fla_format
+from memlayers.model import fla_format, llama_format
 from memlayers.model.causal_lm import MemoryForCausalLM
 from memlayers.model.config import MemoryConfig
 
@@ -26,6 +27,14 @@ _TOKENIZER_FILES = [
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"),
 ]
+# What reads the config.json of each model_type.
+_Formats = Mapping[str, Callable[[dict[str, Any]], MemoryConfig]]
+_FLA: _Formats = dict.fromkeys(fla_format.MODEL_TYPES, fla_format.read_config)
+_FORMATS: _Formats = {
+    MemoryConfig.model_type: MemoryConfig.from_dict,
+    **_FLA,
+    **dict.fromkeys(llama_format.MODEL_TYPES, llama_format.read_config),
+}
 
 
 def convert(source: str | Path, out: Path) -> dict[str, Any]:
@@ -73,6 +82,22 @@ def load_from_fla(source: str | Path) -> MemoryForCausalLM:
     one_projection = bool(stored.get("single_kv_proj") or stored.get("single_expert"))
     _fill(fla_format.tensor_views(model, one_projection), tensors, folder)
     return model.eval()
+
+
+def load_any(source: str | Path) -> tuple[MemoryForCausalLM, Path]:
+    """A model in our format, FLA's or Llama's, as one of ours; and the folder that holds it."""
+    folder = _fetch(source, _FORMATS)
+    stored = _read_json(folder / "config.json")
+    config = _read_config(stored, source, _FORMATS)
+    if stored["model_type"] in fla_format.MODEL_TYPES:
+        return load_from_fla(folder), folder
+    if stored["model_type"] == MemoryConfig.model_type:
+        return _load_ours(folder, stored).eval(), folder
+    tensors = _tie(_read_tensors(folder), config, "model.embed_tokens.weight")
+    tensors = llama_format.ungroup(tensors, config)
+    model = _empty_model(config, tensors)
+    _fill(llama_format.tensor_views(model), tensors, folder)
+    return model.eval(), folder
 
 
 def save_for_fla(model: MemoryForCausalLM, folder: Path) -> None:
@@ -130,14 +155,18 @@ def _modernise(tensors: dict[str, Tensor], config: MemoryConfig) -> dict[str, Te
         fused = (2 * config.intermediate_size, config.hidden_size)
         if up not in tensors and gate in tensors and tensors[gate].shape == fused:
             tensors[gate], tensors[up] = tensors[gate].chunk(2)
+    return _tie(tensors, config, "model.embeddings.weight")
+
+
+def _tie(tensors: dict[str, Tensor], config: MemoryConfig, embeddings: str) -> dict[str, Tensor]:
     if config.tie_word_embeddings and "lm_head.weight" in tensors:  # either name may be stored
         head = tensors.pop("lm_head.weight")
-        if not torch.equal(head, tensors.setdefault("model.embeddings.weight", head)):
+        if not torch.equal(head, tensors.setdefault(embeddings, head)):
             raise ValueError("tie_word_embeddings is true, but lm_head and the embeddings differ")
     return tensors
 
 
-def _fetch(source: str | Path) -> Path:
+def _fetch(source: str | Path, formats: _Formats = _FLA) -> Path:
     if Path(source).is_dir():
         return Path(source)
     if Path(source).exists():
@@ -149,17 +178,22 @@ def _fetch(source: str | Path) -> Path:
         raise FileNotFoundError(f"{source}: no such folder, nor a Hub model ({cause})") from None
     stored = _read_json(folder / "config.json")
     if stored.get("model_type") != MemoryConfig.model_type:
-        _read_config(stored, source)  # refuse before the long download
-    wanted = ["config.json", "model*.safetensors*", *_TOKENIZER_FILES]
+        _read_config(stored, source, formats)  # refuse before the long download
+    wanted = ["config.json", "generation_config.json", "model*.safetensors*", *_TOKENIZER_FILES]
     folder = Path(snapshot_download(str(source), allow_patterns=wanted))
     if not any(folder.glob("model*.safetensors")):
         snapshot_download(str(source), allow_patterns=["pytorch_model*.bin*"])
     return folder
 
 
-def _read_config(stored: dict[str, Any], source: str | Path) -> MemoryConfig:
+def _read_config(
+    stored: dict[str, Any], source: str | Path, formats: _Formats = _FLA
+) -> MemoryConfig:
     try:
-        return fla_format.read_config(stored)
+        kind = stored.get("model_type")
+        if not isinstance(kind, str) or kind not in formats:
+            raise ValueError(f"model_type is {kind!r}, but must be one of {', '.join(formats)}")
+        return formats[kind](stored)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{source}, config.json: {error}") from None
 

@@ -14,7 +14,7 @@ from transformers.utils import can_return_tuple
 from memlayers.layers import Attention, MemoryLayer, Sequences
 from memlayers.layers.linear import FEW_ROWS, INIT_STD, Linear, uses_kernels
 from memlayers.layers.norm import Norm
-from memlayers.layers.state import State
+from memlayers.layers.state import LayerOutput, State
 from memlayers.model.cache import CACHE_NAME, MemoryCache, given_cache
 from memlayers.model.config import ATTENTION, MemoryConfig
 
@@ -56,6 +56,19 @@ def _swiglu(x: Tensor, fused: bool) -> Tensor:
     return F.silu(gate) * up
 
 
+def mix(
+    mixer: nn.Module,
+    x: Tensor,
+    state: State | None,
+    sequences: Sequences,
+    return_state: bool,
+    backend: str,
+) -> LayerOutput:
+    """Call either kind of mixer. Attention has no back ends."""
+    options = {"backend": backend} if isinstance(mixer, MemoryLayer) else {}
+    return mixer(x, state, sequences=sequences, return_state=return_state, **options)
+
+
 class Block(GradientCheckpointingLayer):
     """A pure function of its inputs, so running it again for a checkpoint changes nothing."""
 
@@ -74,14 +87,25 @@ class Block(GradientCheckpointingLayer):
         self.mlp = MLP(config)
 
     def forward(
-        self, x: Tensor, state: State | None, sequences: Sequences, return_state: bool, backend: str
-    ) -> tuple[Tensor, Tensor, State | None]:
-        options = {"backend": backend} if isinstance(self.mixer, MemoryLayer) else {}
+        self,
+        x: Tensor,
+        state: State | None,
+        sequences: Sequences,
+        return_state: bool,
+        backend: str,
+        stand_in: nn.Module | None = None,
+    ) -> tuple[Tensor, Tensor, State | None, Tensor, Tensor]:
+        """The output; then the mixer's balance loss, state, input and output.
+
+        The tuple is flat, as reentrant checkpointing needs. `stand_in` replaces the mixer.
+        """
+        mixer = self.mixer if stand_in is None else stand_in
         fused = uses_kernels(backend, x)
         normed = self.mixer_norm(x, fused)
-        mixed = self.mixer(normed, state, sequences=sequences, return_state=return_state, **options)
+        mixed = mix(mixer, normed, state, sequences, return_state, backend)
         x = x + mixed.hidden
-        return x + self.mlp(self.mlp_norm(x, fused), fused), mixed.balance_loss, mixed.state
+        x = x + self.mlp(self.mlp_norm(x, fused), fused)
+        return x, mixed.balance_loss, mixed.state, normed, mixed.hidden
 
     def step(self, x: Tensor, state: Any, column: Tensor, backend: str, fused: bool) -> Tensor:
         """One token a sequence, for a `Stepper`. Both x and the state may be overwritten."""
@@ -166,7 +190,7 @@ class MemoryModel(MemoryPreTrainedModel):
                 hidden_states.append(x)
             x, loss, states[index] = block(
                 x, states[index], sequences, use_cache, self.config.backend
-            )
+            )[:3]
             balance_losses.append(loss)
         x = self.norm(x, uses_kernels(self.config.backend, x))
 

@@ -56,9 +56,7 @@ _PROJECTIONS = {"q": "q", "k": "k", "v": "v", "gate": "g", "decay": "a", "write"
 
 
 def read_config(stored: dict[str, Any]) -> MemoryConfig:
-    kind = stored.get("model_type")
-    if not isinstance(kind, str) or kind not in MODEL_TYPES:
-        raise ValueError(f"model_type is {kind!r}, but must be one of {', '.join(MODEL_TYPES)}")
+    kind = stored["model_type"]
     given = MODEL_TYPES[kind] | {_FORMER_NAMES.get(name, name): x for name, x in stored.items()}
     known = {*MODEL_TYPES[kind], *PreTrainedConfig().to_dict()}
     for name, value in given.items():

@@ -26,8 +26,7 @@ RECORD = "checkpoint.json"
 def save_checkpoint(trainer: Trainer, folder: Path) -> None:
     """Adds a checkpoint to `folder`, and only then removes the earlier ones."""
     path = folder / f"step-{trainer.step:09d}"
-    weights, moments = get_state_dict(trainer.model, trainer.optimizer)
-    _transfer(dcp.save, {"model": weights, "optimizer": moments}, staging_path(path))
+    _transfer(dcp.save, _trained_state(trainer), staging_path(path))
     if trainer.accelerator.is_main_process:
         write_record(staging_path(path) / RECORD, {"step": trainer.step})
         publish(path)
@@ -38,17 +37,26 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
 
 def load_checkpoint(trainer: Trainer, path: Path) -> None:
     trainer.step = read_record(path / RECORD)["step"]
-    weights, moments = get_state_dict(trainer.model, trainer.optimizer)
-    _transfer(dcp.load, {"model": weights, "optimizer": moments}, path)
+    state = _trained_state(trainer)
+    _transfer(dcp.load, state, path)
     set_state_dict(
-        trainer.model, trainer.optimizer, model_state_dict=weights, optim_state_dict=moments
+        trainer.model,
+        trainer.optimizer,
+        model_state_dict=state["model"],
+        optim_state_dict=state["optimizer"],
+        options=StateDictOptions(strict=False),
     )
+
+
+def whole_weights(trainer: Trainer) -> dict[str, Any]:
+    """Gathered from all processes, which must all call this, onto the first one's CPU."""
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    return get_model_state_dict(trainer.model, options=options)
 
 
 def save_model(trainer: Trainer, folder: Path) -> None:
     """Writes a standard transformers model, gathered from all processes if it is sharded."""
-    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-    weights = get_model_state_dict(trainer.model, options=options)
+    weights = whole_weights(trainer)
     if trainer.accelerator.is_main_process:
         for copy in trainer.model.all_tied_weights_keys:  # gathering has untied them
             del weights[copy]
@@ -72,6 +80,15 @@ def stop_on_signals(trainer: Trainer) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def _trained_state(trainer: Trainer) -> dict[str, Any]:
+    """Frozen weights are left out, since a resumed run has them already."""
+    weights, moments = get_state_dict(trainer.model, trainer.optimizer)
+    for name, weight in trainer.model.named_parameters(remove_duplicate=False):
+        if not weight.requires_grad:
+            del weights[name]
+    return {"model": weights, "optimizer": moments}
 
 
 def _transfer(action: Callable[..., object], state: dict[str, Any], path: Path) -> None:

@@ -9,8 +9,11 @@ from memlayers.training.storage import read_record, write_record
 
 
 class RunFolder:
-    def __init__(self, path: Path, overwrite: bool = False) -> None:
-        """Refuses a folder that holds a finished run, unless `overwrite`, or anything else."""
+    def __init__(self, path: Path, overwrite: bool = False, last_file: str = "result.json") -> None:
+        """Refuses a folder that holds a finished run, unless `overwrite`, or anything else.
+
+        `last_file` marks the work as finished, where more of it follows the training.
+        """
         self.path, self.overwrite = path, overwrite
         self.tokens, self.checkpoints = path / "tokens", path / "checkpoints"
         self.record, self.result = path / "run.json", path / "result.json"
@@ -18,7 +21,7 @@ class RunFolder:
         if path.is_file():
             raise FileExistsError(f"{path}: is a file; a run needs a folder")
         if self.record.exists():
-            if self.result.exists() and not overwrite:
+            if (path / last_file).exists() and not overwrite:
                 raise FileExistsError(
                     f"{path}: holds a finished run; choose another folder, or pass --overwrite"
                 )
@@ -33,6 +36,10 @@ class RunFolder:
         checkpoint = self.latest_checkpoint()
         if checkpoint is None or self.overwrite:
             return None
+        self.check_identity(identity)
+        return checkpoint
+
+    def check_identity(self, identity: dict[str, Any]) -> None:
         earlier = read_record(self.record)["identity"]
         for name, value in json.loads(json.dumps(dict.fromkeys(earlier) | identity)).items():
             if earlier.get(name) != value:
@@ -40,7 +47,6 @@ class RunFolder:
                     f"{self.path}: holds an unfinished run whose {name} was {earlier.get(name)}, "
                     f"not {value}; restore that to resume, or pass --overwrite to start again"
                 )
-        return checkpoint
 
     def begin(self, identity: dict[str, Any], settings: dict[str, Any]) -> None:
         """Clears an earlier run. Its model stays until the new one is saved over it."""

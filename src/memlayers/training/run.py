@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from transformers import PreTrainedTokenizerFast
 
 from memlayers import MemoryForCausalLM, ops
 from memlayers.training.batches import PackedRows
@@ -23,9 +24,10 @@ from memlayers.training.checkpoints import (
 from memlayers.training.documents import find_sources
 from memlayers.training.folder import RunFolder
 from memlayers.training.loop import BatchSource, Trainer
+from memlayers.training.losses import LossFunction
 from memlayers.training.parallel import make_accelerator
 from memlayers.training.plan import model_config, planned_steps, training_tokens
-from memlayers.training.settings import RunSettings
+from memlayers.training.settings import DataSettings, RunSettings, TrainSettings
 from memlayers.training.tokens import Corpus, prepare_corpus, token_folder
 
 logger = logging.getLogger(__name__)
@@ -36,7 +38,7 @@ ProgressCallback = Callable[[int, int, dict[str, float]], None]
 # These change how the work is done and not what is learned, so a resumed run may change them.
 _FREE_SETTINGS = {
     *("micro_batch_size", "parallelism", "activation_checkpointing", "compile", "precision"),
-    *("log_every", "valid_every", "save_every", "tracker", "epochs"),
+    *("log_every", "valid_every", "save_every", "tracker", "epochs", "backend"),
 }
 
 
@@ -52,9 +54,9 @@ def train_language_model(
         raise ValueError("no training text: name some files, or set data.train")
     folder = RunFolder(out, overwrite)
     model_config(settings, data.vocab_size)  # refuses a bad model before the slow steps
-    accelerator = _start_accelerator(settings.train.tracker, out)
+    accelerator = start_accelerator(settings.train.tracker, out)
     with accelerator.main_process_first():
-        corpus, train_rows, valid_rows = _prepare_rows(settings, folder)
+        corpus, train_rows, valid_rows = prepare_rows(data, settings.train.seed, folder)
 
     tokenizer = corpus.tokenizer
     config = model_config(
@@ -69,50 +71,78 @@ def train_language_model(
     train = replace(settings.train, steps=planned_steps(settings, len(train_rows.ids)))
     trainer = Trainer(model, train, accelerator=accelerator)
 
-    identity = _identity(replace(settings, train=train), corpus, train_rows)
-    if checkpoint := folder.resume_point(identity):
-        load_checkpoint(trainer, checkpoint)
-        logger.info("Resuming after step %d", trainer.step)
-    elif accelerator.is_main_process:
-        folder.begin(identity, asdict(settings))
-    accelerator.wait_for_everyone()
-    accelerator.init_trackers("memlayers", {key: str(value) for key, value in identity.items()})
+    identity = run_identity(train, corpus, train_rows, model=settings.model)
+    resume_or_begin(trainer, folder, identity, asdict(settings))
 
     tokens_per_step = train.batch_size * data.context
     result = {
         "preset": settings.model["preset"],
         "size": settings.model["size"],
         "parameters": model.num_parameters(),
-        "steps": trainer.steps,
-        "tokens": trainer.steps * tokens_per_step,
-        "device": _device_name(trainer.device),
-        "processes": accelerator.num_processes,
-        "backend": ops.resolve_backend(
-            config.backend, trainer.device, trainer.dtype, config.head_dim
-        ),
-        "precision": str(trainer.dtype).removeprefix("torch."),
+        **describe_trainer(trainer, tokens_per_step),
     }
     logger.info(
         "Training {preset} ({parameters:,} parameters) for {steps:,} steps on {device}, "
         "{backend} back end, {precision}".format_map(result)
     )
-    rank = (accelerator.process_index, accelerator.num_processes)
-    valid_batches = partial(valid_rows.in_order, len(trainer.micro_batches[0]), *rank)
-
-    def validate() -> dict[str, float]:
-        loss = trainer.evaluate(valid_batches())["loss"]
-        return {"valid_loss": loss, "valid_perplexity": torch.tensor(loss).double().exp().item()}
-
+    validate = partial(validation_figures, trainer, valid_rows)
     with stop_on_signals(trainer):
         result |= run_to_end(trainer, train_rows, validate, folder, tokens_per_step, on_progress)
         save_model(trainer, out)
-        if accelerator.is_main_process:
-            tokenizer.save_pretrained(out)
-            folder.finish(result)
+        finish_run(accelerator, folder, tokenizer, result)
+    return result
+
+
+def resume_or_begin(
+    trainer: Trainer, folder: RunFolder, identity: dict[str, Any], settings: dict[str, Any]
+) -> None:
+    accelerator = trainer.accelerator
+    checkpoint = folder.resume_point(identity)
+    if checkpoint:
+        load_checkpoint(trainer, checkpoint)
+        logger.info("Resuming after step %d", trainer.step)
+    elif accelerator.is_main_process:
+        folder.begin(identity, settings)
+    accelerator.wait_for_everyone()
+    accelerator.init_trackers("memlayers", {key: str(value) for key, value in identity.items()})
+
+
+def finish_run(
+    accelerator: Accelerator,
+    folder: RunFolder,
+    tokenizer: PreTrainedTokenizerFast,
+    result: dict[str, Any],
+) -> None:
+    """Call it once the model is saved."""
+    if accelerator.is_main_process:
+        tokenizer.save_pretrained(folder.path)
+        folder.finish(result)
     accelerator.wait_for_everyone()
     for tracker in accelerator.trackers:
         tracker.finish()
-    return result
+
+
+def describe_trainer(trainer: Trainer, tokens_per_step: int) -> dict[str, Any]:
+    config = trainer.model.config
+    return {
+        "steps": trainer.steps,
+        "tokens": trainer.steps * tokens_per_step,
+        "device": _device_name(trainer.device),
+        "processes": trainer.accelerator.num_processes,
+        "backend": ops.resolve_backend(
+            config.backend, trainer.device, trainer.dtype, config.head_dim
+        ),
+        "precision": str(trainer.dtype).removeprefix("torch."),
+    }
+
+
+def validation_figures(
+    trainer: Trainer, rows: PackedRows, loss_function: LossFunction | None = None
+) -> dict[str, float]:
+    rank = (trainer.accelerator.process_index, trainer.accelerator.num_processes)
+    batches = rows.in_order(len(trainer.micro_batches[0]), *rank)
+    loss = trainer.evaluate(batches, loss_function)["loss"]
+    return {"valid_loss": loss, "valid_perplexity": torch.tensor(loss).double().exp().item()}
 
 
 def run_to_end(
@@ -168,7 +198,7 @@ def run_to_end(
     }
 
 
-def _start_accelerator(tracker: str, out: Path) -> Accelerator:
+def start_accelerator(tracker: str, out: Path) -> Accelerator:
     if tracker == "none":
         return make_accelerator()
     accelerator = make_accelerator(log_with=tracker, project_dir=out / "logs")
@@ -177,13 +207,16 @@ def _start_accelerator(tracker: str, out: Path) -> Accelerator:
     return accelerator
 
 
-def _prepare_rows(
-    settings: RunSettings, folder: RunFolder
+def prepare_rows(
+    data: DataSettings,
+    seed: int,
+    folder: RunFolder,
+    tokenizer: PreTrainedTokenizerFast | None = None,
 ) -> tuple[Corpus, PackedRows, PackedRows]:
-    data = settings.data
+    """The training corpus, its rows, and the rows to validate on."""
     if data.valid and not token_folder(data.valid):
         find_sources(data.valid)  # a mistyped name should not cost a pass over the training text
-    corpus = prepare_corpus(data.train, folder.tokens / "train", data)
+    corpus = prepare_corpus(data.train, folder.tokens / "train", data, tokenizer)
     length = training_tokens(data, len(corpus.ids))
     if length < data.context:
         raise ValueError(
@@ -194,16 +227,21 @@ def _prepare_rows(
     if data.valid:
         valid = prepare_corpus(data.valid, folder.tokens / "valid", data, corpus.tokenizer).ids
     rows = partial(PackedRows, end_id=corpus.tokenizer.eos_token_id, context=data.context)
-    return corpus, rows(corpus.ids[:length], seed=settings.train.seed), rows(valid)
+    return corpus, rows(corpus.ids[:length], seed=seed), rows(valid)
 
 
-def _identity(settings: RunSettings, corpus: Corpus, rows: PackedRows) -> dict[str, Any]:
-    train = asdict(settings.train)
+def run_identity(
+    train: TrainSettings, corpus: Corpus, rows: PackedRows, **tables: dict[str, Any]
+) -> dict[str, Any]:
+    """All that decides a run's result. `tables` has the settings of other tables."""
     return {
         "training text": f"{len(rows.ids)} tokens with digest {corpus.sha256[:16]}",
-        "data.context": settings.data.context,
-        **{f"model.{key}": value for key, value in settings.model.items() if key != "backend"},
-        **{f"train.{key}": value for key, value in train.items() if key not in _FREE_SETTINGS},
+        "data.context": rows.context,
+    } | {
+        f"{name}.{key}": value
+        for name, table in (tables | {"train": asdict(train)}).items()
+        for key, value in table.items()
+        if key not in _FREE_SETTINGS
     }
 
 

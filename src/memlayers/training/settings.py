@@ -4,7 +4,7 @@ import difflib
 import math
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
@@ -24,7 +24,7 @@ class DataSettings:
 
     def __post_init__(self) -> None:
         # 257 is every byte, and the end-of-text token.
-        _check_minimums("data", self, vocab_size=257, context=2, max_tokens=1)
+        check_minimums("data", self, vocab_size=257, context=2, max_tokens=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +51,9 @@ class TrainSettings:
     tracker: Literal["none", "tensorboard", "wandb"] = "none"
 
     def __post_init__(self) -> None:
-        _check_minimums("train", self, steps=1, batch_size=1, micro_batch_size=1)
-        _check_minimums("train", self, log_every=1, valid_every=1, save_every=1)
-        _check_minimums("train", self, weight_decay=0, seed=0)
+        check_minimums("train", self, steps=1, batch_size=1, micro_batch_size=1)
+        check_minimums("train", self, log_every=1, valid_every=1, save_every=1)
+        check_minimums("train", self, weight_decay=0, seed=0)
         for name in ("epochs", "learning_rate", "max_grad_norm"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"train.{name} must be a positive number, got {value}")
@@ -69,32 +69,48 @@ class RunSettings:
     train: TrainSettings
 
 
-def recipe_names() -> list[str]:
-    return sorted(path.stem for path in RECIPES.glob("*.toml"))
+def recipe_names(recipes: Path = RECIPES) -> list[str]:
+    return sorted(path.stem for path in recipes.glob("*.toml"))
 
 
 def load_settings(config: str | None = None, overrides: Mapping[str, Any] = {}) -> RunSettings:
     """Settings from a TOML file or a recipe's name, then from overrides such as "train.steps"."""
-    tables: dict[str, dict[str, Any]] = {
-        "model": {"preset": "bayesian", "size": "small"},
-        "data": {},
-        "train": {},
+    model = {"preset": "bayesian", "size": "small"}
+    defaults = {"model": model, "data": DataSettings(), "train": TrainSettings()}
+    return RunSettings(**read_tables(defaults, config, overrides))
+
+
+def read_tables(
+    defaults: Mapping[str, Any],
+    config: str | None,
+    overrides: Mapping[str, Any],
+    recipes: Path = RECIPES,
+) -> dict[str, Any]:
+    """`defaults` with these changes. A table is a dataclass, or a dict that its user checks."""
+    free = {table: keys for table, keys in defaults.items() if isinstance(keys, dict)}
+    kinds = {
+        f"{table}.{setting.name}": setting.type
+        for table in defaults
+        for setting in (() if table in free else fields(defaults[table]))
     }
-    for layer in (_read_config(config) if config else {}, overrides):
+    known = [*kinds, *(f"{table}.{key}" for table, keys in free.items() for key in keys)]
+    tables: dict[str, dict[str, Any]] = {table: {} for table in defaults}
+    for layer in (_read_config(config, recipes) if config else {}, overrides):
         if "train.epochs" in layer:
             if "train.steps" in layer:
                 raise ValueError("give either steps or epochs, not both")
             tables["train"].pop("steps", None)
         for name, value in layer.items():
             table, _, key = name.partition(".")
-            if table != "model" or not key:  # the model's config checks its own keys
-                if name not in _KINDS:
-                    raise unknown_name("setting", name, [*_KINDS, "model.preset", "model.size"])
-                value = _checked(name, value, _KINDS[name])
+            if table not in free or not key:
+                if name not in kinds:
+                    raise unknown_name("setting", name, known)
+                value = _checked(name, value, kinds[name])
             tables[table][key] = value
-    return RunSettings(
-        tables["model"], DataSettings(**tables["data"]), TrainSettings(**tables["train"])
-    )
+    return {
+        table: free[table] | changes if table in free else replace(defaults[table], **changes)
+        for table, changes in tables.items()
+    }
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -120,17 +136,10 @@ def unknown_name(kind: str, name: str, known: list[str]) -> ValueError:
     return ValueError(f"unknown {kind} {name!r}; {hint}")
 
 
-_KINDS: dict[str, Any] = {
-    f"{table}.{setting.name}": setting.type
-    for table, settings in (("data", DataSettings), ("train", TrainSettings))
-    for setting in fields(settings)
-}
-
-
-def _read_config(config: str) -> dict[str, Any]:
-    path = RECIPES / f"{config}.toml" if config in recipe_names() else Path(config)
+def _read_config(config: str, recipes: Path) -> dict[str, Any]:
+    path = recipes / f"{config}.toml" if config in recipe_names(recipes) else Path(config)
     if not path.is_file():
-        raise unknown_name("file or recipe", config, recipe_names())
+        raise unknown_name("file or recipe", config, recipe_names(recipes))
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
@@ -158,7 +167,7 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
         return value
     if get_origin(kind) is list:
         items = value if isinstance(value, list) else [value]
-        return [_checked(name, item, str) for item in items]
+        return [_checked(name, item, *get_args(kind)) for item in items]
     is_whole = type(value) is int or (type(value) is float and value.is_integer())
     if type(value) is kind or (kind in (int, float) and is_whole):
         return kind(value)
@@ -166,7 +175,7 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
     raise ValueError(f"{name} must be {needed}, got {value!r}")
 
 
-def _check_minimums(table: str, settings: object, **minimums: int) -> None:
+def check_minimums(table: str, settings: object, **minimums: int) -> None:
     for name, minimum in minimums.items():
         if (value := getattr(settings, name)) is not None and not value >= minimum:
             raise ValueError(f"{table}.{name} must be at least {minimum}, got {value}")
