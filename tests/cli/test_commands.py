@@ -87,7 +87,7 @@ def test_a_dry_run_counts_the_steps_of_an_epoch_and_writes_nothing(tmp_path):
         ("train empty.txt --out run", "empty.txt: holds no text"),
         ("train a.txt --out run", "fewer than one context of 2,048"),
         ("train a.txt --out run --preset baysian", "'bayesian'"),
-        ("train a.txt --out run --set train.step=3", "did you mean train.steps"),
+        ("train a.txt --out run --set train.step=3", "Did you mean 'train.steps'"),
         ("train a.txt --out run --tokenizer .", "tokenizer.json is missing"),
         ("train . --out run", "choose an --out outside it"),
         ("tokenize . --out tokens", "choose an --out outside it"),

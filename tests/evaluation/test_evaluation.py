@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import GPT2Config, GPT2LMHeadModel
 from typer.testing import CliRunner
 
 from layers.builders import randomise
@@ -14,7 +15,9 @@ from memlayers.evaluation import perplexity as scoring
 from memlayers.evaluation import recall
 from memlayers.evaluation.loading import load_model
 from memlayers.training.documents import Piece
-from memlayers.training.tokenizer import learn_tokenizer
+from memlayers.training.settings import DataSettings
+from memlayers.training.tokenizer import learn_tokenizer, load_tokenizer
+from memlayers.training.tokens import prepare_corpus
 from training.samples import WORDS, documents, write_text
 
 
@@ -58,9 +61,59 @@ def test_every_context_scores_the_same_tokens(folder, tmp_path):
     assert short["perplexity"] != long["perplexity"]
 
 
+def test_hits_read_text_and_token_folders_alike(folder, tmp_path):
+    text = write_text(tmp_path / "a.txt", documents(6))
+    prepare_corpus([str(text)], tmp_path / "t", DataSettings(tokenizer=str(folder)))
+    first, second = (
+        json.loads(invoke(folder, source, "--hits", source, "--max-count", 4, "--json").stdout)
+        for source in (text, tmp_path / "t")
+    )
+    assert first == second
+    (hits,), (whole,) = first["hits"], first["text"]
+    assert 0 < hits["tokens"]["hits"] < hits["tokens"]["all"] == whole["tokens"]
+    assert hits["perplexity"]["all"] == pytest.approx(whole["perplexity"])
+    assert "hits 1-64 back" in invoke(folder, text, "--hits", text).stdout
+
+    prepare_corpus([str(text)], tmp_path / "other", DataSettings(vocab_size=260))
+    assert "another tokenizer" in invoke(folder, text, "--hits", tmp_path / "other").stderr
+
+
+def test_needles_score_a_model_of_another_kind(folder, tmp_path):
+    tokenizer, text = load_tokenizer(folder), write_text(tmp_path / "a.txt")
+    config = GPT2Config(vocab_size=len(tokenizer), n_positions=300, n_embd=8, n_layer=1, n_head=1)
+    for part in (tokenizer, GPT2LMHeadModel(config)):
+        part.save_pretrained(tmp_path / "gpt")
+    command = [tmp_path / "gpt", "--needles", text, "--needle-task", "single_2", "--limit", 3]
+    result = invoke(*command, "--context", 300, "--plot", tmp_path / "new" / "a.PNG", "--json")
+    figures = json.loads(result.stdout)
+    assert figures["needles"][0]["needles_by_depth"] == [1] * 3 + [0] * 7
+    assert [sample["found"] for sample in figures["needle_samples"]] == [[False]] * 3
+    assert (tmp_path / "new" / "a.PNG").read_bytes().startswith(b"\x89PNG")
+    assert "single_2" in invoke(*command, "--context", 300).stdout
+    assert "at most 300 tokens" in invoke(*command).stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [({"model_type": "mom"}, "convert"), ({"architectures": ["RobertaForMaskedLM"]}, "masked")],
+)
+def test_a_model_that_cannot_be_scored_is_refused(tmp_path, config, cause):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert cause in invoke(tmp_path, __file__).stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [([], "--task"), (["missing.txt"], "no such file"), ([__file__, "--dtype", "fp16"], "dtype")],
+    [
+        ([], "--task"),
+        (["missing.txt"], "no such file"),
+        ([__file__, "--dtype", "fp16"], "dtype"),
+        ([__file__, "--max-count", 3], "--hits with the training text"),
+        ([__file__, "--plot", "a.png"], "need --needles"),
+        (["--needles", __file__, "--plot", "a.txt"], "Unknown image type"),
+        (["--needles", __file__, "--needle-task", "single1"], "Did you mean 'single_1'"),
+        (["--needles", __file__, "--context", 64], "needs a context of more than"),
+    ],
 )
 def test_bad_input_names_the_cause(folder, arguments, cause):
     result = invoke(folder, *arguments)

@@ -19,10 +19,10 @@ def test_the_command_line_overrides_a_file_saved_on_windows(tmp_path):
 @pytest.mark.parametrize(
     ("toml", "message"),
     [
-        ("[train]\nlearnig_rate = 1", r"did you mean train\.learning_rate"),
-        ("[trian]\nsteps = 1", r"did you mean train\.steps"),
-        ("[train]\ncontext = 8", r"did you mean data\.context"),
-        ("preset = 'mom'", r"did you mean model\.preset"),
+        ("[train]\nlearnig_rate = 1", r"Did you mean 'train\.learning_rate'"),
+        ("[trian]\nsteps = 1", r"Did you mean 'train\.steps'"),
+        ("[train]\ncontext = 8", r"Did you mean 'data\.context'"),
+        ("preset = 'mom'", r"Did you mean 'model\.preset'"),
         ("[model]\nnum_memorys = 2", "num_memories"),
         ("[model]\ncarry = 'all'", "wrong type"),
         ("[model]\nvocab_size = 9", r"did you mean data\.vocab_size"),
@@ -51,7 +51,7 @@ def test_each_recipe_builds_and_has_its_papers_budget(recipe):
 
 
 def test_a_misspelt_recipe_is_suggested():
-    with pytest.raises(ValueError, match="did you mean mom-380m"):
+    with pytest.raises(ValueError, match="Did you mean 'mom-380m'"):
         load_settings("mom_380M")
 
 

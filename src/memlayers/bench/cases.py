@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from memlayers.layers.config import RULES, check_choice
+from memlayers.layers.config import RULES
+from memlayers.names import check_choice
 
 OURS = "memlayers"
 FORWARD, TRAINING, DECODING = "forward", "forward+backward", "token"

@@ -35,7 +35,7 @@ def bench(
 
     from memlayers.bench import cases
     from memlayers.bench.run import list_jobs, run_bench
-    from memlayers.layers.config import check_choice
+    from memlayers.names import check_choice
 
     devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
     check_choice("device", device := device or devices[0], devices)

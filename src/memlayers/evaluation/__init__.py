@@ -1,1 +1,1 @@
-"""Scores a model: perplexity on text, and the tasks of lm-evaluation-harness."""
+"""Scores a model: perplexity, associative-recall hits, needles, and lm-eval's tasks."""

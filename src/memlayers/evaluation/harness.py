@@ -4,7 +4,6 @@ import statistics
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +14,8 @@ from lm_eval.tasks import TaskManager
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from memlayers.evaluation.local_data import LocalData
+from memlayers.evaluation.perplexity import scoring
+from memlayers.names import check_choice
 
 OUR_TASKS = Path(__file__).with_name("tasks")
 CONTEXT = 2048
@@ -56,10 +57,7 @@ class Harness:
         self.suites = {name: SUITES.get(name) or Suite({name: None}) for name in names}
         known = [*SUITES, *self.manager.all_tasks]
         for name in self.suites:
-            if name not in known:
-                nearest = get_close_matches(name.lower(), known, n=1)
-                hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-                raise ValueError(f"Unknown task or suite {name!r}.{hint}")
+            check_choice("task or suite", name, known)
         tasks = (task for suite in self.suites.values() for task in suite.tasks)
         self.tasks = {task: self._load(task) for task in dict.fromkeys(tasks)}
         if unused := [task for task in self.data.named if task not in self.data.used]:
@@ -93,7 +91,9 @@ class Harness:
                 wrapped = HFLM(
                     model, "causal", tokenizer=tokenizer, batch_size=batch_size, max_length=context
                 )
-                scores += _records(name, suite, context, self._results(wrapped, suite, limit))
+                with scoring(model, context):
+                    results = self._results(wrapped, suite, limit)
+                scores += _records(name, suite, context, results)
         return scores
 
     def _results(self, model: HFLM, suite: Suite, limit: int | None) -> dict[str, Any]:

@@ -5,27 +5,41 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
 
-from memlayers.layers.config import check_choice
-from memlayers.model import MemoryConfig, MemoryForCausalLM
+from memlayers.model.fla_format import MODEL_TYPES as FLA_TYPES
+from memlayers.names import check_choice
+from memlayers.training.documents import HUB_PREFIX
 from memlayers.training.tokenizer import load_tokenizer
 
 
-def load_model(folder: Path, dtype: str) -> tuple[MemoryForCausalLM, PreTrainedTokenizerFast]:
-    """On the best device. A score from weights that were made up would look real, so refuse."""
+def load_model(
+    source: Path | str, dtype: str = "float32"
+) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
+    """Any causal transformers model, from a folder or hub:OWNER/NAME, on the best device.
+
+    A score from weights that were made up would look real, so missing ones are refused.
+    """
     check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
-    if not (folder / "config.json").is_file():
+    folder = str(source).removeprefix(HUB_PREFIX)
+    if folder == str(source) and not Path(folder, "config.json").is_file():
         raise FileNotFoundError(f"{folder}: holds no finished model (config.json is missing)")
-    kind = MemoryConfig.get_config_dict(folder)[0].get("model_type")
-    if kind != MemoryConfig.model_type:
+    stored = PreTrainedConfig.get_config_dict(folder)[0]
+    if (kind := stored.get("model_type")) in FLA_TYPES:
         raise ValueError(f"{folder}: holds a {kind!r} model; `memlayers convert` reads FLA's")
+    if any(name.endswith("ForMaskedLM") for name in stored.get("architectures") or []):
+        raise ValueError(f"{folder}: holds a masked model, which would see what it has to predict")
     tokenizer = load_tokenizer(folder)
     model: Any
     loading: dict[str, Any]
     try:
-        model, loading = MemoryForCausalLM.from_pretrained(  # type: ignore[misc]
-            folder, dtype=getattr(torch, dtype), output_loading_info=True
+        model, loading = AutoModelForCausalLM.from_pretrained(  # type: ignore[misc]
+            folder, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False
         )
     except SafetensorError as error:
         raise ValueError(f"{folder}: the weights are damaged or cut off ({error})") from None

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from memlayers.model import MemoryCache, MemoryForCausalLM
 from memlayers.tasks import IGNORED
 from memlayers.training.documents import Piece
+from memlayers.training.tokens import encode
 
 # The most that one call takes, so that a long context's logits are never all held.
 STEP_TOKENS = 1 << 15
@@ -24,23 +25,8 @@ def tokenize_documents(
     pieces: Iterable[Piece], tokenizer: PreTrainedTokenizerFast, max_tokens: int | None = None
 ) -> list[Tensor]:
     """Each document's ids, closed by the end-of-text token as in training."""
-    adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-    parts: list[Tensor]
-    documents, parts, total = [], [], 0
-    for piece in pieces:
-        ids = tokenizer.encode(
-            piece.text, add_special_tokens=False, split_special_tokens=True, verbose=False
-        )
-        ids = [tokenizer.bos_token_id] * (adds_bos and not parts) + ids
-        ids += [tokenizer.eos_token_id] * piece.ends_document
-        parts.append(torch.tensor(ids[: max_tokens and max_tokens - total], dtype=torch.int32))
-        total += len(parts[-1])
-        if piece.ends_document or total == max_tokens:
-            documents.append(torch.cat(parts))
-            parts = []
-        if total == max_tokens:
-            break
-    return documents
+    ids = np.concatenate(list(encode(pieces, tokenizer, max_tokens)))
+    return split_documents(ids, tokenizer.eos_token_id)
 
 
 def split_documents(ids: np.ndarray, end_id: int) -> list[Tensor]:
@@ -72,6 +58,8 @@ def scoring(model: PreTrainedModel, length: int) -> Iterator[None]:
         with torch.no_grad():
             model.eval()
             yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError("the device ran out of memory; try a smaller batch or context") from error
     finally:
         model.train(was_training)
 

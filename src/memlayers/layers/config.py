@@ -1,10 +1,10 @@
 """The options of a memory layer, and the presets: named points among those options."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
 from typing import Any
+
+from memlayers.names import check_choice
 
 RULES = ("additive", "delta", "bayesian")
 DYNAMICS = ("identity", "fixed", "scalar", "diagonal", "rotation")
@@ -23,14 +23,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 PRESETS["mom"] = PRESETS["gated_deltanet"] | _MIXTURE
 PRESETS["mom_gla"] = PRESETS["gla"] | _MIXTURE
 PRESETS["mom_bayesian"] = PRESETS["bayesian"] | _MIXTURE
-
-
-def check_choice(what: str, value: str, choices: Collection[str]) -> None:
-    """Refuse a name that is not among `choices`, and suggest the nearest."""
-    if value not in choices:
-        nearest = get_close_matches(str(value).lower(), choices, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise ValueError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(choices)}.")
 
 
 def check_counts(config: object, *names: str, least: int = 1) -> None:

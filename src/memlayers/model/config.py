@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 from memlayers import layers
-from memlayers.layers.config import LayerConfig, check_choice, check_counts
+from memlayers.layers.config import LayerConfig, check_counts
+from memlayers.names import check_choice
 
 FORMAT_VERSION = 1
 ATTENTION = "attention"

@@ -1,6 +1,5 @@
 """A run's settings: their defaults, and reading them from TOML and the command line."""
 
-import difflib
 import math
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -8,6 +7,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
+
+from memlayers.names import unknown_name
 
 RECIPES = Path(__file__).parent / "recipes"
 
@@ -125,15 +126,6 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
         except tomllib.TOMLDecodeError:
             overrides[name] = text
     return overrides
-
-
-def unknown_name(kind: str, name: str, known: list[str]) -> ValueError:
-    """An error that suggests the nearest known name, also for a key under the wrong table."""
-    key = name.rpartition(".")[2].lower()
-    near = [other for other in known if other.rpartition(".")[2] == key]
-    near = near or difflib.get_close_matches(name.lower(), known, n=1)
-    hint = f"did you mean {near[0]}?" if near else f"choose from {', '.join(known)}"
-    return ValueError(f"unknown {kind} {name!r}; {hint}")
 
 
 def _read_config(config: str, recipes: Path) -> dict[str, Any]:

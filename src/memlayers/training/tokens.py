@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import shutil
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from memlayers.tasks.encoding import opening_ids, plain_encoder
 from memlayers.training.documents import Piece, Source, find_sources, read_documents
 from memlayers.training.settings import DataSettings
 from memlayers.training.storage import publish, read_record, staging_path, write_record
@@ -36,13 +37,17 @@ class Corpus:
     sha256: str
 
     @classmethod
-    def open(cls, folder: Path) -> "Corpus":
+    def open(cls, folder: Path, tokenizer: PreTrainedTokenizerFast | None = None) -> "Corpus":
+        """Refuses a folder that `tokenizer`, if one is given, did not make."""
         record = read_record(folder / RECORD)
         dtype = np.dtype(record["dtype"])
         if (folder / IDS).stat().st_size != record["tokens"] * dtype.itemsize:
             raise ValueError(f"{folder / IDS}: cut off; it should hold {record['tokens']:,} tokens")
         ids = np.memmap(folder / IDS, dtype, mode="r")
-        return cls(ids, load_tokenizer(folder), record["documents"], record["sha256"])
+        own = load_tokenizer(folder)
+        if tokenizer is not None and not same_vocabulary(tokenizer, own):
+            raise ValueError(f"{folder}: was made with another tokenizer than this model's")
+        return cls(ids, own, record["documents"], record["sha256"])
 
 
 def token_folder(names: Sequence[str]) -> Path | None:
@@ -51,6 +56,19 @@ def token_folder(names: Sequence[str]) -> Path | None:
     if folders and len(names) > 1:
         raise ValueError(f"{folders[0]}: a token folder cannot be mixed with other data")
     return folders[0] if folders else None
+
+
+def read_ids(
+    names: Sequence[str],
+    tokenizer: PreTrainedTokenizerFast,
+    text_field: str = "text",
+    max_tokens: int | None = None,
+) -> np.ndarray:
+    """The ids of a token folder, or of text, as `Corpus.ids` has them. Nothing is written."""
+    if given := token_folder(names):
+        return Corpus.open(given, tokenizer).ids[:max_tokens]
+    pieces = read_documents(find_sources(names), text_field)
+    return np.concatenate(list(encode(pieces, tokenizer, max_tokens)))
 
 
 def prepare_corpus(
@@ -67,10 +85,7 @@ def prepare_corpus(
     if tokenizer is None and settings.tokenizer:
         tokenizer = load_tokenizer(settings.tokenizer)
     if given := token_folder(names):
-        corpus = Corpus.open(given)
-        if tokenizer is not None and not same_vocabulary(tokenizer, corpus.tokenizer):
-            raise ValueError(f"{given}: was made with another tokenizer than this run's")
-        return corpus
+        return Corpus.open(given, tokenizer)
 
     sources = find_sources(names)
     for name in names:
@@ -87,10 +102,8 @@ def prepare_corpus(
     }
     if (folder / RECORD).is_file():
         with suppress(OSError, ValueError):  # a damaged folder is made again
-            corpus = Corpus.open(folder)
-            is_current = read_record(folder / RECORD)["origin"] == origin
-            if is_current and (tokenizer is None or same_vocabulary(tokenizer, corpus.tokenizer)):
-                return corpus
+            if read_record(folder / RECORD)["origin"] == origin:
+                return Corpus.open(folder, tokenizer)
     elif folder.exists() and any(folder.iterdir()):
         raise FileExistsError(f"{folder}: is not empty, and is not a token folder")
 
@@ -118,23 +131,19 @@ def _write_folder(
     max_tokens: int | None,
     origin: dict[str, Any],
 ) -> None:
-    dtype = "<u2" if len(tokenizer) <= 1 << 16 else "<u4"
     tokens, documents, digest = 0, 0, hashlib.sha256()
     staged = staging_path(folder)
     staged.mkdir(parents=True, exist_ok=True)
     try:
         with (staged / IDS).open("wb") as file:
-            for ids in _encode(pieces, tokenizer, dtype):
-                kept = ids if max_tokens is None else ids[: max_tokens - tokens]
-                file.write(kept.data)
-                digest.update(kept.data)
-                tokens += len(kept)
-                documents += int((kept == tokenizer.eos_token_id).sum())
-                if tokens == max_tokens:
-                    break
+            for ids in encode(pieces, tokenizer, max_tokens):
+                file.write(ids.data)
+                digest.update(ids.data)
+                tokens += len(ids)
+                documents += int((ids == tokenizer.eos_token_id).sum())
         tokenizer.save_pretrained(staged)
         counts = {"tokens": tokens, "documents": documents, "sha256": digest.hexdigest()}
-        write_record(staged / RECORD, {"dtype": dtype, **counts, "origin": origin})
+        write_record(staged / RECORD, {"dtype": _id_type(tokenizer), **counts, "origin": origin})
         if folder.exists():
             shutil.rmtree(folder)
         publish(folder)
@@ -142,17 +151,16 @@ def _write_folder(
         shutil.rmtree(staged, ignore_errors=True)
 
 
-def _encode(
-    pieces: Iterable[Piece], tokenizer: PreTrainedTokenizerFast, dtype: str
+def _id_type(tokenizer: PreTrainedTokenizerFast) -> str:
+    return "<u2" if len(tokenizer) <= 1 << 16 else "<u4"
+
+
+def encode(
+    pieces: Iterable[Piece], tokenizer: PreTrainedTokenizerFast, max_tokens: int | None = None
 ) -> Iterator[np.ndarray]:
     """The ids of each group of pieces. Reading and writing overlap the tokenizer's own work."""
-    encoder = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    encoder.no_truncation()
-    encoder.no_padding()
-    encoder.encode_special_tokens = True  # text that spells a special token stays text
-    end = tokenizer.eos_token_id
-    # Documents open as prompts will: with the start token, if this tokenizer adds one.
-    opening = [token for token in tokenizer("")["input_ids"] if token != end]
+    encoder, opening, end = plain_encoder(tokenizer), opening_ids(tokenizer), tokenizer.eos_token_id
+    left = sys.maxsize if max_tokens is None else max_tokens
 
     with ThreadPoolExecutor(1) as pool:
         jobs = (
@@ -160,13 +168,14 @@ def _encode(
             for group in _groups(pieces)
         )
         job, starts_document = next(jobs, None), True
-        while job:
+        while job and left > 0:
             (group, encodings), job = job, next(jobs, None)
             ids: list[int] = []
             for piece, encoding in zip(group, encodings.result(), strict=True):
                 ids += opening * starts_document + encoding.ids + [end] * piece.ends_document
                 starts_document = piece.ends_document
-            yield np.array(ids, dtype)
+            yield np.array(ids[:left], _id_type(tokenizer))
+            left -= len(ids)
 
 
 def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
