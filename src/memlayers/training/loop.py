@@ -12,12 +12,14 @@ from accelerate import Accelerator
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from memlayers.training.graphs import CapturedStep
 from memlayers.training.losses import Batch, Loss, LossFunction, next_token_loss
 from memlayers.training.parallel import distribute, gradient_exchange, make_accelerator, reshard
 from memlayers.training.settings import TrainSettings
 
 # Gives the rows with these numbers, on any device. Step s takes rows from s · batch_size on.
 BatchSource = Callable[[range], Batch]
+_Term = tuple[dict[str, Tensor], Tensor]  # figures, and their weight in a mean
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Trainer:
 
     The rate, the data and the random state are functions of `step`. So that number, the weights
     and the optimiser's moments are all that a checkpoint needs.
+
+    With `cuda_graph`, a GPU replays each step as one graph, of which there is one for each shape of
+    batch. The model and the loss must then depend on nothing that changes but tensors, in place.
     """
 
     def __init__(
@@ -48,6 +53,8 @@ class Trainer:
         settings: TrainSettings,
         loss: LossFunction = next_token_loss,
         accelerator: Accelerator | None = None,
+        *,
+        cuda_graph: bool = False,
     ) -> None:
         if settings.steps is None:
             raise ValueError("the loop needs settings.steps")
@@ -59,6 +66,11 @@ class Trainer:
         self.stop_requested = False  # any process may set it; the next report tells them all
         self.peak_rate = settings.learning_rate or min(3e-3, 1 / model.config.hidden_size)
         self.micro_batches = _share_of_batch(settings, self.accelerator)
+        is_wrapped = settings.compile or settings.activation_checkpointing
+        if cuda_graph and (is_wrapped or self.accelerator.use_distributed):
+            raise ValueError(
+                "a CUDA graph needs one process, with no compile or activation_checkpointing"
+            )
 
         if settings.activation_checkpointing:
             # Later transformers 5 releases have the first name, and warn about the second.
@@ -81,6 +93,10 @@ class Trainer:
             weight_decay=settings.weight_decay,
             fused=True,
         )
+        self.captured: CapturedStep | None = None
+        if cuda_graph and self.device.type == "cuda":
+            self.captured = CapturedStep(self._recordable_update, self.device)
+            self._rate = torch.zeros((), dtype=torch.float32, device=self.device)
 
     def train(self, batches: BatchSource) -> Iterator[Report]:
         """Trains to the last step, and reports after the first and then every `log_every`.
@@ -113,7 +129,7 @@ class Trainer:
         self.module.eval()
         means = _Means()
         for batch in batches:
-            result = self._run(loss or self.loss, batch)
+            result = self._run(loss or self.loss, self._on_device(batch))
             means.add(result.figures, result.weight)
         reshard(self.module)
         return means.collect(self.accelerator, f"in validation after step {self.step}")
@@ -129,22 +145,46 @@ class Trainer:
 
     def _take_step(self, batches: BatchSource, means: "_Means") -> None:
         self._seed_step()
-        first_row = self.step * self.settings.batch_size
-        own_rows = sum(map(len, self.micro_batches))
-        for rows in self.micro_batches:
+        first_row, rate = self.step * self.settings.batch_size, self.learning_rate(self.step)
+        inputs = (
+            self._on_device(batches(range(first_row + rows.start, first_row + rows.stop)))
+            for rows in self.micro_batches
+        )
+        if self.captured:
+            self._rate.fill_(rate)
+            terms = self.captured(list(inputs))
+        else:
+            self._set_options(lr=rate)
+            terms = self._update(inputs)
+        for figures, weight in terms:
+            means.add(figures, weight)
+        self.step += 1
+
+    def _update(self, inputs: Iterable[Batch]) -> list[_Term]:
+        """One optimiser step, over these micro-batches."""
+        own_rows, terms = sum(map(len, self.micro_batches)), []
+        for rows, batch in zip(self.micro_batches, inputs, strict=True):
             with gradient_exchange(self.module, enabled=rows is self.micro_batches[-1]):
-                batch = batches(range(first_row + rows.start, first_row + rows.stop))
                 result = self._run(self.loss, batch)
                 (result.objective * (len(rows) / own_rows)).backward()
-            means.add(result.figures, result.weight)
+            terms.append(({name: x.detach() for name, x in result.figures.items()}, result.weight))
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, self.settings.max_grad_norm)
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
-        means.add({"grad_norm": norm}, torch.ones_like(norm))
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.learning_rate(self.step)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.step += 1
+        return [*terms, ({"grad_norm": norm}, torch.ones_like(norm))]
+
+    def _recordable_update(self, inputs: list[Batch]) -> list[_Term]:
+        """A graph reads its rate from the device. Checkpoints still get the plain options."""
+        self._set_options(lr=self._rate, capturable=torch.cuda.is_current_stream_capturing())
+        try:
+            return self._update(inputs)
+        finally:
+            self._set_options(lr=self.peak_rate, capturable=False)
+
+    def _set_options(self, **options: Any) -> None:
+        for group in self.optimizer.param_groups:
+            group.update(options)
 
     def _seed_step(self) -> None:
         seed = hash((self.settings.seed, self.step, self.accelerator.process_index)) % 2**63
@@ -153,15 +193,15 @@ class Trainer:
             torch.get_device_module(self.device).manual_seed(seed)
 
     def _run(self, loss: LossFunction, batch: Batch) -> Loss:
-        batch = {name: self._to_device(tensor) for name, tensor in batch.items()}
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             return loss(self.module, batch)
 
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        if self.device.type == "cuda" and tensor.is_cpu:
-            # Only a copy from pinned memory leaves the host free to run ahead.
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+    def _on_device(self, batch: Batch) -> Batch:
+        if self.device.type != "cuda":
+            return {name: x.to(self.device) for name, x in batch.items()}
+        # Only a copy from pinned memory leaves the host free to run ahead.
+        pinned = {name: x.pin_memory() if x.is_cpu else x for name, x in batch.items()}
+        return {name: x.to(self.device, non_blocking=True) for name, x in pinned.items()}
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
