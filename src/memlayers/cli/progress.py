@@ -22,7 +22,7 @@ class TrainingProgress:
             return
         now = time.monotonic()
         line = f"step {step}/{steps}  loss {figures['loss']:.3f}"
-        if self.reported_step:  # the first report's speed is that of compiling
+        if 0 < self.reported_step < step:  # a run's first report has the speed of compiling
             left = (steps - step) * (now - self.reported_at) / (step - self.reported_step)
             speed = figures["tokens_per_second"]
             line += f"  {speed:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
