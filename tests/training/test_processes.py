@@ -20,6 +20,9 @@ from training.samples import tiny_run, weights, write_text
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs gloo and SIGKILL")
 
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
 
 def mixture(folder, **overrides):
     options = {"model__preset": "mom", "model__tie_word_embeddings": True, "train__valid_every": 2}
@@ -71,7 +74,7 @@ def launch(job, folder, *launcher):
     paths = os.pathsep.join(sys.path)
     environment = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(
-        [sys.executable, *launcher, __file__, job.__name__, folder],
+        [sys.executable, *launcher, job.__code__.co_filename, job.__name__, folder],
         env=os.environ | environment | {"PYTHONPATH": paths},
         timeout=600,
     ).returncode
@@ -91,9 +94,7 @@ def test_a_killed_run_and_runs_in_two_processes_match_the_unbroken_run(tmp_path)
     assert launch(resumed, tmp_path) == 0
     torch.testing.assert_close(weights(tmp_path / "killed"), weights(unbroken), rtol=0, atol=0)
 
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    assert launch(in_two_processes, tmp_path, *torchrun, *loopback) == 0
+    assert launch(in_two_processes, tmp_path, *TORCHRUN) == 0
     expected = [(step, name, pytest.approx(x, rel=1e-4)) for step, name, x in metrics(unbroken)]
     for parallelism in ("ddp", "fsdp"):
         assert metrics(tmp_path / parallelism) == expected
