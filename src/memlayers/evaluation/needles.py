@@ -1,5 +1,6 @@
 """Scores any causal model on the needle tasks, as RULER does: is the value in the greedy reply?"""
 
+import logging
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,8 @@ from transformers import PreTrainedModel
 
 from memlayers.evaluation.perplexity import scoring
 from memlayers.tasks.needles import DECILES, TASKS, Needles
+
+logger = logging.getLogger(__name__)
 
 MEAN = "mean"  # stands for all tasks, each with the same weight
 Z_95 = statistics.NormalDist().inv_cdf(0.975)
@@ -40,6 +43,7 @@ def score_needles(
     outcomes = []
     with scoring(model, max(lengths)):
         for length in sorted(set(lengths)):  # so one that is too short is refused early
+            logger.info("Scoring needles at %d tokens", length)
             for task in tasks:
                 drawn = needles.samples(task, length, samples, seed)
                 for first in range(0, samples, batch_size):

@@ -36,7 +36,7 @@ def split_documents(ids: np.ndarray, end_id: int) -> list[Tensor]:
 
 
 def cut_windows(documents: Iterable[Tensor], context: int) -> list[Tensor]:
-    """Longest first. They overlap by one token, so only each document's first goes unscored."""
+    """Windows overlap by one token, so only each document's first token goes unscored."""
     windows = [
         document[start : start + context + 1]
         for document in documents
@@ -44,7 +44,7 @@ def cut_windows(documents: Iterable[Tensor], context: int) -> list[Tensor]:
     ]
     if not windows:
         raise ValueError("the text has no token to predict")
-    return sorted(windows, key=len, reverse=True)
+    return windows
 
 
 @contextmanager
@@ -72,10 +72,12 @@ def token_losses(model: PreTrainedModel, windows: Sequence[Tensor], batch_size: 
     in_pieces = isinstance(model, MemoryForCausalLM)
     if not in_pieces:
         batch_size = max(1, min(batch_size, step // longest))
-    losses = []
+    order = sorted(range(len(windows)), key=lambda index: -len(windows[index]))  # to pad less
+    losses: dict[int, Tensor] = {}
     with scoring(model, longest):
         for first in range(0, len(windows), batch_size):
-            rows = pad_sequence(list(windows[first : first + batch_size]), True, IGNORED)
+            chosen = order[first : first + batch_size]
+            rows = pad_sequence([windows[index] for index in chosen], True, IGNORED)
             rows = rows.to(model.device).long()
             inputs, targets = rows[:, :-1].clamp(min=0), rows[:, 1:]  # padding follows all targets
             columns = max(1, step // len(rows))
@@ -90,8 +92,9 @@ def token_losses(model: PreTrainedModel, windows: Sequence[Tensor], batch_size: 
                 for piece, wanted in zip(logits, targets.split(columns, 1), strict=True)
             ]
             by_row = torch.cat([piece.view(len(rows), -1) for piece in pieces], 1)
-            losses.append(by_row[targets != IGNORED].cpu())
-    return torch.cat(losses)
+            for index, row in zip(chosen, by_row.cpu(), strict=True):
+                losses[index] = row[: len(windows[index]) - 1]
+    return torch.cat([losses[index] for index in range(len(windows))])
 
 
 def perplexity_of(losses: Tensor) -> float | None:

@@ -15,7 +15,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from memlayers.names import check_choice
-from memlayers.tasks.encoding import opening_ids, plain_encoder
+from memlayers.tasks.encoding import opening_ids, plain_encoder, token_texts
 
 
 class NeedleTask(NamedTuple):
@@ -93,9 +93,8 @@ class Needles:
         # Tables by token. A haystack is one document, so the borders in it become line breaks.
         self._plain = np.arange(len(tokenizer), dtype=np.int32)
         self._plain[tokenizer.all_special_ids] = self._encode("\n")[-1]
-        letter = self._encode("a")  # some decoders drop the space before a first token
-        texts = self._encoder.decode_batch([[*letter, token] for token in self._plain.tolist()])
-        self._starts_word = np.array([text[1:2].isspace() for text in texts])
+        texts = token_texts(tokenizer, self._plain.tolist())
+        self._starts_word = np.array([text[:1].isspace() for text in texts])
         self._ends_sentence = np.array([text.endswith(tuple(".!?。\n")) for text in texts])
 
     def samples(self, task: str, length: int, count: int, seed: int = 0) -> list[NeedleSample]:

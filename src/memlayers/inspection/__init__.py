@@ -1,0 +1,1 @@
+"""Shows what a trained model's memories do with a text."""
