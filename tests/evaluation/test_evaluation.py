@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import shutil
 
 import pytest
 import torch
@@ -120,6 +121,24 @@ def test_bad_input_names_the_cause(folder, arguments, cause):
     assert result.exit_code == 1 and cause in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"format_version": 2}, "Upgrade memlayers"), ({"intermediate_size": 8}, "does not fit")],
+)
+def test_a_config_that_does_not_fit_is_refused(folder, tmp_path, change, cause):
+    config = shutil.copytree(folder, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    assert cause in invoke(config.parent, __file__).stderr
+
+
+def test_a_lack_of_memory_says_what_to_do(folder, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(MemoryForCausalLM, "forward", refuse)
+    assert "smaller batch" in invoke(folder, __file__).stderr
+
+
 def test_recall_prompts_and_scores():
     record = {
         "context": "[DOC] Paris is big. It is in",
@@ -154,7 +173,7 @@ def harness(tmp_path_factory):
 
     for task in [*module.SUITES["recall"].tasks, *module.SUITES["commonsense"].tasks]:
         lines = "".join(f"{json.dumps(record())}\r\n" for _ in range(3))
-        (data / f"{task}.jsonl").write_text(lines, encoding="utf-8-sig")
+        (data / f"{task}.jsonl".upper()).write_text(lines, encoding="utf-8-sig")
     pages = write_text(tmp_path_factory.mktemp("text") / "pages.txt", documents(3))
     return module.Harness(["recall", "commonsense"], [str(data), f"wikitext={pages}"])
 
@@ -172,13 +191,18 @@ def test_suites_run_on_local_data_and_batch_size_changes_nothing(folder, harness
 
 
 @pytest.mark.parametrize(
-    ("task", "data", "cause"),
-    [("comonsense", "piqa", "Did you mean 'commonsense'"), ("piqa", "piqa", "lacks a field")],
+    ("task", "second", "cause"),
+    [
+        ("comonsense", "", "Did you mean 'commonsense'"),
+        ("piqa", "", "lacks a field"),
+        ("piqa", '{"goal": "a"}', "line 2: no 'text' field"),
+        ("piqa", '{"text": 1}', "a.jsonl: a field's type differs"),
+    ],
 )
 def test_a_wrong_task_or_file_names_the_cause(
-    folder, harness, tmp_path, monkeypatch, task, data, cause
+    folder, harness, tmp_path, monkeypatch, task, second, cause
 ):
     monkeypatch.setattr("memlayers.evaluation.harness.TaskManager", lambda **_: harness.manager)
-    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n')
-    result = invoke(folder, "--task", task, "--data", f"{data}={tmp_path / 'a.jsonl'}")
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n' + second)
+    result = invoke(folder, "--task", task, "--data", f"piqa={tmp_path / 'a.jsonl'}")
     assert result.exit_code == 1 and cause in result.stderr

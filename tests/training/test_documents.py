@@ -13,6 +13,10 @@ PLAIN = "".join(f"{text}\n<|endoftext|>\n" for text in TEXTS)
 JSON_LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
 
 
+def zstd(data):
+    return pytest.importorskip("pyarrow").compress(data, "zstd", asbytes=True)
+
+
 def read(*names, **options):
     texts = [""]
     for piece in read_documents(find_sources([str(name) for name in names]), **options):
@@ -35,7 +39,7 @@ def read(*names, **options):
         (".gz", lambda text: gzip.compress(text.encode())),
         (".bz2", lambda text: bz2.compress(text.encode())),
         (".xz", lambda text: lzma.compress(text.encode("utf-8-sig"))),
-        (".zst", lambda text: pytest.importorskip("zstandard").compress(text.encode())),
+        (".zst", lambda text: zstd(text.encode("utf-8-sig"))),
     ],
 )
 def test_files_as_people_save_them(tmp_path, suffix, clean, compression, save):
@@ -67,6 +71,20 @@ def test_parquet(tmp_path):
     assert read(tmp_path / "a.parquet") == TEXTS
     with pytest.raises(ValueError, match=r"a.parquet, row 1: no 'body' field.*'id', 'text'"):
         read(tmp_path / "a.parquet", text_field="body")
+    with (tmp_path / "a.parquet").open("r+b") as file:
+        file.write(b"PAR1" + b"x" * 200)
+    with pytest.raises(ValueError, match=r"a\.parquet: "):
+        read(tmp_path / "a.parquet")
+
+
+def test_zstandard_frames_are_read_whole_or_refused(tmp_path):
+    path, frame = tmp_path / "a.txt.zst", zstd(PLAIN.encode())
+    path.write_bytes(frame * 2)
+    assert read(path) == TEXTS * 2
+    for content in (frame + frame[:-5], b"plain text"):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"a\.txt\.zst: damaged or cut off"):
+            read(path)
 
 
 def test_a_data_set_streams_the_split_that_is_named(tmp_path, monkeypatch):

@@ -1,3 +1,4 @@
+import errno
 import json
 from dataclasses import replace
 
@@ -72,6 +73,20 @@ def test_a_failure_keeps_what_was_there(tmp_path, text):
     assert {path.name for path in tmp_path.iterdir()} == {"a.txt", "bad.txt", "t"}
     with pytest.raises(FileExistsError, match="not a token folder"):
         prepare_corpus(text, tmp_path, SETTINGS)
+
+
+def test_a_full_disk_keeps_the_earlier_folder(tmp_path, text, monkeypatch):
+    first = prepare_corpus(text, tmp_path / "t", SETTINGS)
+    write_text(tmp_path / "a.txt", documents(seed=1))
+
+    def refuse(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", refuse)
+    with pytest.raises(OSError, match="No space"):
+        prepare_corpus(text, tmp_path / "t", SETTINGS)
+    assert Corpus.open(tmp_path / "t").sha256 == first.sha256
+    assert {path.name for path in tmp_path.iterdir()} == {"a.txt", "t"}
 
 
 def test_a_token_folder_that_does_not_fit_is_refused(tmp_path, text):

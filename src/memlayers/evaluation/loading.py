@@ -39,12 +39,21 @@ def load_model(
     loading: dict[str, Any]
     try:
         model, loading = AutoModelForCausalLM.from_pretrained(  # type: ignore[misc]
-            folder, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False
+            folder,
+            dtype=getattr(torch, dtype),
+            output_loading_info=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
         )
     except SafetensorError as error:
         raise ValueError(f"{folder}: the weights are damaged or cut off ({error})") from None
     if loading["missing_keys"]:
         raise ValueError(f"{folder}: the weights lack {min(loading['missing_keys'])}")
+    if loading["mismatched_keys"]:
+        name = min(loading["mismatched_keys"])[0]
+        raise ValueError(f"{folder}: the shape of {name} does not fit config.json")
+    if len(tokenizer) > model.config.get_text_config().vocab_size:
+        raise ValueError(f"{folder}: the tokenizer has more tokens than the model; is it its own?")
     model.config.use_cache = False  # scoring needs no final state, and `generate` asks for its own
     # Without it, an answer that has ended would run on for as long as the rest of its batch.
     if model.generation_config.eos_token_id is None:

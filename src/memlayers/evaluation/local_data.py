@@ -25,7 +25,8 @@ class LocalData:
         for place in places:
             task, _, file = place.partition("=")
             if Path(place).is_dir():
-                self.files |= {path.name.split(".")[0]: path for path in Path(place).iterdir()}
+                paths = sorted(Path(place).iterdir())
+                self.files |= {path.name.split(".")[0].lower(): path for path in paths}
             elif file and Path(file).expanduser().is_file():
                 self.named[task] = Path(file).expanduser()
             else:
@@ -48,11 +49,14 @@ class LocalData:
         finally:
             ConfigurableTask.download = download
 
+    def _file(self, stem: str) -> Path | None:
+        return self.files.get(stem.lower())
+
     def _splits(self, task: Any) -> DatasetDict | None:
         config = task.config
         name = config.task or _CLASS_NAMES.get(type(task).__name__, "")
         scored = config.test_split or config.validation_split or "validation"
-        path = self.named.get(name) or self.files.get(f"{name}_{scored}") or self.files.get(name)
+        path = self.named.get(name) or self._file(f"{name}_{scored}") or self._file(name)
         if path is None:
             return None
         self.used[name], rows = path, _read_rows(path)
@@ -61,9 +65,9 @@ class LocalData:
         examples = config.fewshot_split or config.training_split or scored
         splits[examples] = rows
         if config.num_fewshot and examples != scored:
-            if f"{name}_{examples}" not in self.files:
+            if (file := self._file(f"{name}_{examples}")) is None:
                 raise FileNotFoundError(f"{name} takes examples from {name}_{examples}.jsonl")
-            splits[examples] = _read_rows(self.files[f"{name}_{examples}"])
+            splits[examples] = _read_rows(file)
         return DatasetDict(splits)
 
 
@@ -74,12 +78,17 @@ def _read_rows(path: Path) -> Dataset:
             pages[-1] += piece.text
             pages += [""] * piece.ends_document
         return Dataset.from_dict({"page": pages[:-1], "text": pages[:-1]})
-    rows = []
+    rows: list[dict[str, Any]] = []
     for place, row in json_records(path):
         if not isinstance(row, dict):
             raise ValueError(f"{place}: expected an object")
         # Some copies of HellaSwag have the context whole; the harness joins it from two parts.
         rows.append({"ctx_a": row["ctx"], "ctx_b": ""} | row if "ctx" in row else row)
+        if missing := rows[0].keys() - rows[-1].keys():  # a prompt would read "None" there
+            raise ValueError(f"{place}: no {min(missing)!r} field, which the first record has")
     if not rows:
         raise ValueError(f"{path}: holds no records")
-    return Dataset.from_list(rows)
+    try:
+        return Dataset.from_list(rows)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: a field's type differs between records ({error})") from None

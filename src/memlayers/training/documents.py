@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import importlib
+import io
 import json
 import lzma
 import re
@@ -22,7 +23,10 @@ _OPENERS: dict[str, Callable[..., IO[str]]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": lambda *args, **kwargs: _extra("zstandard").open(*args, **kwargs),
+    # zstandard's own reader takes a file that was cut off for a whole one.
+    ".zst": lambda path, _mode, encoding: io.TextIOWrapper(
+        _extra("pyarrow").input_stream(path, "zstd"), encoding
+    ),
 }
 _UP_TO_LAST_WORD = re.compile(r".*\S(?=\s)", re.DOTALL)
 
@@ -112,7 +116,8 @@ def _record_documents(records: Iterable[Record], text_field: str) -> Iterator[Pi
             raise ValueError(f"{place}: expected an object with a {text_field!r} field")
         if text_field not in record:
             raise ValueError(
-                f"{place}: no {text_field!r} field; set data.text_field to one of {list(record)}"
+                f"{place}: no {text_field!r} field; set --text-field (for a run, data.text_field) "
+                f"to one of {list(record)}"
             )
         text = record[text_field]
         if not isinstance(text, str):
@@ -156,7 +161,7 @@ def _parquet_records(path: Path) -> Iterator[Record]:
     try:
         batches = parquet.ParquetFile(path).iter_batches(batch_size=256)
         yield from _numbered(path, (row for batch in batches for row in batch.to_pylist()))
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         raise ValueError(f"{path}: {error}") from None
 
 
