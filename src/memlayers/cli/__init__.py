@@ -6,6 +6,7 @@ from memlayers.cli.bench import bench
 from memlayers.cli.convert import convert
 from memlayers.cli.demo import demo
 from memlayers.cli.evaluate import evaluate
+from memlayers.cli.experiment import experiment
 from memlayers.cli.generate import generate
 from memlayers.cli.inspect import inspect
 from memlayers.cli.output import with_plain_errors
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, train, generate, retrofit, inspect, tokenize, convert, bench):
+for command in (demo, train, generate, retrofit, experiment, inspect, tokenize, convert, bench):
     app.command()(with_plain_errors(command))
 app.command("eval")(with_plain_errors(evaluate))
 

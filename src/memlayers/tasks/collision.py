@@ -24,8 +24,7 @@ FLOOD_START = len(WRITES) - 60
 
 def collision_trajectories(overlap: float = 0.92, backend: str = "auto") -> dict[str, Tensor]:
     """For each write rule, the probability of B against A that B's key reads after each write."""
-    keys = torch.eye(KEY_DIM, dtype=torch.float64)[:KEYS]
-    keys[A] = overlap * keys[B] + math.sqrt(1 - overlap**2) * keys[A]
+    keys = _keys(overlap)
     k = keys[WRITES][None, :, None]
     q = keys[B].expand_as(k)
     v = F.one_hot(torch.tensor(WRITES)).double()[None, :, None]
@@ -36,3 +35,25 @@ def collision_trajectories(overlap: float = 0.92, backend: str = "auto") -> dict
         "additive": ops.additive(q, k, v, rate, backend=backend)[0],
     }
     return {rule: torch.sigmoid(y[0, :, 0, B] - y[0, :, 0, A]) for rule, y in reads.items()}
+
+
+def repeated_write(
+    process_var: float, overlap: float = 0.92, writes: int = 300
+) -> tuple[Tensor, Tensor]:
+    """While only A is written: the gain of each write, and the variance along B after it."""
+    keys = _keys(overlap)
+    k, q = (keys[key].expand(1, writes, 1, KEY_DIM) for key in (A, B))
+    *_, report = ops.bayesian(q, k, k, process_var, NOISE_VAR, PRIOR_VAR, diagnostics=True)
+    return report.gain.flatten(), report.variance.flatten()
+
+
+def gain_floor(process_var: float, obs_var: float = NOISE_VAR) -> float:
+    """The closed form of the gain that repeated writes of one unit key tend to."""
+    spread = (process_var + math.sqrt(process_var**2 + 4 * obs_var * process_var)) / 2
+    return spread / (obs_var + spread)
+
+
+def _keys(overlap: float) -> Tensor:
+    keys = torch.eye(KEY_DIM, dtype=torch.float64)[:KEYS]
+    keys[A] = overlap * keys[B] + math.sqrt(1 - overlap**2) * keys[A]
+    return keys

@@ -134,6 +134,10 @@ class Trainer:
         reshard(self.module)
         return means.collect(self.accelerator, f"in validation after step {self.step}")
 
+    def autocast(self) -> torch.autocast:
+        """The precision of training, for other calls of the model."""
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
     def learning_rate(self, step: int) -> float:
         """A linear rise to the peak, then half a cosine down to the final rate."""
         warmup = math.ceil(self.settings.warmup * self.steps)
@@ -193,7 +197,7 @@ class Trainer:
             torch.get_device_module(self.device).manual_seed(seed)
 
     def _run(self, loss: LossFunction, batch: Batch) -> Loss:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+        with self.autocast():
             return loss(self.module, batch)
 
     def _on_device(self, batch: Batch) -> Batch:
