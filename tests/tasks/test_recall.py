@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from memlayers.tasks.recall import RecallTask, accuracy
+from memlayers.tasks.recall import RecallTask, accuracy, roc_area
 
 
 def test_each_stored_key_is_asked_once_and_only_answers_are_labelled():
@@ -23,3 +23,9 @@ def test_accuracy_scores_the_position_before_each_label():
 def test_more_pairs_than_keys_are_refused():
     with pytest.raises(ValueError, match="between 1 and 4"):
         RecallTask(pairs=5, symbols=4)
+
+
+def test_the_roc_area_counts_ordered_pairs_and_half_the_ties():
+    scores, wrong = torch.tensor([1.0, 2, 2, 3, 0]), torch.tensor([0, 0, 1, 1, 1]).bool()
+    assert roc_area(scores, wrong) == (1.5 + 2 + 0) / 6
+    assert roc_area(scores, torch.zeros(5).bool()) is None

@@ -1,7 +1,7 @@
 """Two questions that the papers leave open, both on base MQAR and beyond what the memories hold.
 
 Does `mom_bayesian` recall more than its parents from as many numbers? Does a high read variance
-mark a wrong recall?
+mark a wrong recall? No run stops early, so all train alike.
 """
 
 from collections import defaultdict

@@ -41,13 +41,13 @@ def plan(request: Request) -> Plan:
     for size, variant in product(CONVOLUTIONS, VARIANTS):
         for preset in request.presets or MAIN_PRESETS:
             model = GRIDS[request.scale]["model"] | {"preset": preset, "conv_size": size}
-            runs.append(make_run(request.scale, model, variant) | {"part": _part(variant, size)})
+            run = make_run(request.scale, model, variant)
+            runs.append(run | {"part": _part(variant, size), "solved": SOLVED})
     yield request.repeat(runs, 1)
 
 
 def make_run(scale: str, model: dict[str, Any], variant: str = "base") -> Run:
-    settings = {"label": model["preset"], "variant": variant, "solved": SOLVED}
-    return settings | GRIDS[scale] | {"model": model}
+    return {"label": model["preset"], "variant": variant} | GRIDS[scale] | {"model": model}
 
 
 def measure(run: Run, request: Request) -> Figures:
