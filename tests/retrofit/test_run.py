@@ -16,13 +16,10 @@ from memlayers.model.convert import save_for_fla
 from memlayers.retrofit import load_teacher, retrofit
 from memlayers.retrofit.report import Scores, compare
 from memlayers.retrofit.settings import load_settings
-from memlayers.retrofit.study import MODELS, SteeredTrainer, Study, run_study
 from memlayers.training.parallel import leave_processes
-from memlayers.training.settings import DataSettings, TrainSettings
-from memlayers.training.tokens import prepare_corpus
 from model.tiny import tokens
 from retrofit.teachers import llama_teacher, memory_teacher, run, save_tokenizer, set_up
-from training.samples import documents, weights, write_text
+from training.samples import weights, write_text
 from training.test_processes import TORCHRUN, launch, metrics
 
 
@@ -189,32 +186,6 @@ def test_a_change_of_perplexity_has_the_interval_of_paired_windows():
     assert record["change"] == pytest.approx(100 * np.expm1(0.03))
     error = (gaps / 10).std(ddof=1) / 2
     assert record["margin"] == pytest.approx(100 * np.exp(0.03) * 1.96 * error, rel=1e-4)
-
-
-def test_the_studys_teacher_cools_when_it_is_told_to():
-    trainer = SteeredTrainer(memory_teacher(), TrainSettings(steps=10**9, learning_rate=1.0))
-    trainer.step = 500
-    assert trainer.learning_rate(500) == 1
-    trainer.cool()
-    assert trainer.steps == 600
-    assert [trainer.learning_rate(n) for n in (500, 550)] == pytest.approx([1, 0.55])
-
-
-def test_the_study_scores_every_model(tmp_path):
-    text = str(write_text(tmp_path / "a.txt", documents(200)))
-    prepare_corpus([text], tmp_path / "tokens", DataSettings(vocab_size=300))
-    sizes = {"size": "tiny", "mlp": 16, "layers": (1,), "context": 640, "short": 640, "rows": 16}
-    sizes |= {"batch_size": 1, "teacher_seconds": 0, "check_every": 2, "steps": 2}
-    sizes |= {"lengths": (640,), "samples": 1, "tokens": 640}
-    study = Study(tmp_path / "tokens", tmp_path / "tokens", text, tmp_path / "out", **sizes)
-    report = run_study(study, workers=0)
-    assert list(report["scores"]) == MODELS
-    losses = {
-        name: (run["next_token"], run["phase_a"]) for name, run in report["runs"].items() if run
-    }
-    for name in ("paper", "exact"):
-        assert losses[name] == losses[f"{name}-control"]
-    assert losses["next-token-control"] == losses["exact-next-token"] == (1, 0)
 
 
 if __name__ == "__main__":

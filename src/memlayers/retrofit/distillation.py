@@ -27,6 +27,9 @@ class Weights(NamedTuple):
     nmse: float = 0.0
     cosine: float = 0.0
 
+    def total(self, terms: dict[str, Tensor]) -> Any:
+        return sum(getattr(self, name) * term for name, term in terms.items())
+
 
 PHASE_A = Weights(nmse=1.0, cosine=0.05)
 PHASE_B = (Weights(kl=0.8, nmse=0.2), Weights(kl=0.9, nmse=0.1))
@@ -94,7 +97,7 @@ class Distiller(MemoryPreTrainedModel):
         if weights.cosine:
             cosines = [F.cosine_similarity(*pair, dim=-1).mean() for pair in pairs]
             terms["cosine"] = 1 - torch.stack(cosines).mean()
-        objective = sum(getattr(weights, name) * term for name, term in terms.items())
+        objective = weights.total(terms)
         if joint:
             fused = uses_kernels(backend, student)
             student = decoder.norm(student, fused).flatten(0, 1)
@@ -104,7 +107,7 @@ class Distiller(MemoryPreTrainedModel):
             # By positions, as in `next_token_loss`, so that a batch may be split in any way.
             objective = objective + total / len(targets)
             terms |= {name: value / count.clamp(min=1) for name, value in sums.items()}
-        terms["loss"] = sum(getattr(weights, name) * term for name, term in terms.items())
+        terms["loss"] = weights.total(terms)
         if balances:
             terms["balance_loss"] = torch.stack(balances).mean()
             objective = objective + self.config.balance_weight * terms["balance_loss"]
@@ -147,7 +150,7 @@ def output_losses(
                 gradients.append(error.to(head.dtype) @ head)
         parts = {"next_token": cross_entropies, "kl": divergences}
         sums = {name: (torch.cat(x) * counted).sum() for name, x in parts.items() if x}
-    total: Any = sum(getattr(weights, name) * value for name, value in sums.items())
+    total = weights.total(sums)
     if trains:  # a term that is zero, and has the wanted gradient
         total = total + ((student - student.detach()) * (torch.cat(gradients) * counted)).sum()
     return total, sums

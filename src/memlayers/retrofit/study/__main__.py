@@ -1,0 +1,36 @@
+"""`python -m memlayers.retrofit.study`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from memlayers.cli.output import stdout, with_plain_errors
+from memlayers.retrofit.report import markdown
+from memlayers.retrofit.study.plan import QUICK, Study
+from memlayers.retrofit.study.run import MODELS, run_study
+
+
+def main(
+    train: Annotated[Path, Argument(help="A token folder.")],
+    valid: Annotated[Path, Argument(help="A token folder with the same tokenizer.")],
+    long_text: Annotated[str, Argument(help="Documents of 16,384 tokens or more.")],
+    out: Annotated[Path, Option(help="Unfinished work resumes.")],
+    quick: Annotated[bool, Option("--quick", help="A rehearsal, for a CPU.")] = False,
+    workers: Annotated[int, Option(min=0, max=len(MODELS), help="Processes.")] = len(MODELS),
+    teacher_steps: Annotated[int | None, Option(min=1, show_default="1800")] = None,
+    steps: Annotated[int | None, Option(min=1, show_default="400")] = None,
+    samples: Annotated[int | None, Option(min=1, show_default="100")] = None,
+) -> None:
+    """Train a 15M Gated DeltaNet, retrofit it in four ways, and compare them with the controls."""
+    given: dict[str, Any] = {"teacher_steps": teacher_steps, "steps": steps, "samples": samples}
+    sizes = (QUICK if quick else {}) | {name: x for name, x in given.items() if x is not None}
+    report = run_study(Study(train, valid, long_text, out, **sizes), workers)
+    stdout.print(markdown(report), soft_wrap=True)
+    if report["failures"]:
+        raise ValueError(f"these runs failed: {', '.join(report['failures'])}")
+
+
+if __name__ == "__main__":
+    typer.run(with_plain_errors(main))
