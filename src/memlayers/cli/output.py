@@ -62,7 +62,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     table = Table(*header, show_header=bool(header), box=None)
     for row in rows:
         table.add_row(*map(_cell, row))
-    stdout.print(table)
+    if header:  # squeezed to the terminal's width, figures would lose their digits
+        table.width = stdout.measure(table, options=stdout.options.update_width(1 << 16)).maximum
+    stdout.print(table, crop=False)
 
 
 def _cell(value: Any) -> str:

@@ -107,7 +107,8 @@ def draw_losses(axes: Axes, results: list[Result]) -> None:
     report.draw_curves(axes, results, "valid_loss", marked=False)
     report.draw_curves(axes, results, "train_loss", ":", marked=False)
     report.add_legend(axes)
-    axes.set(title="Validation loss, and training loss (dotted)", xlabel="Million tokens")
+    axes.set(title="Loss (dotted: training)", xlabel="Million tokens")
+    axes.locator_params("x", nbins=5)
     # The steep start would squeeze the differences out of sight.
     curves = [list(f[name].values()) for _, f in results for name in ("train_loss", "valid_loss")]
     if curves:

@@ -141,4 +141,7 @@ def draw_dots(axes: Axes, results: list[Result], column: Column, title: str) -> 
     axes.set_yticks(range(len(groups)), list(groups), fontsize=8)
     axes.set(title=title, ylim=(max(len(groups), 1) - 0.5, -0.5))
     axes.locator_params("x", nbins=4)
+    if not axes.lines:
+        axes.set_xticks([])
+        axes.text(0.5, 0.5, "Not measured", ha="center", transform=axes.transAxes)
     axes.grid(axis="y", color="0.93")

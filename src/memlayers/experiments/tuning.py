@@ -135,9 +135,10 @@ def plot(results: list[Result]) -> Figure:
     figure = Figure(figsize=(14, 9), layout="constrained")
     top, bottom = figure.subfigures(2, squeeze=False, height_ratios=(3, 2)).flat
     finals, names = report.where(results, part=FINAL), ("Perplexity", "On AR hits")
-    *final_axes, losses = bottom.subplots(1, 3)
-    for name, trial, final in zip(names, top.subplots(1, 2), final_axes, strict=True):
+    *final_axes, losses = bottom.subplots(1, 3, width_ratios=(1, 1, 2))
+    for name, trial, final in zip(names, top.subplots(1, 2, sharey=True), final_axes, strict=True):
         report.draw_dots(trial, _trials(results), SCORES[name], f"Trials. {name}")
         report.draw_dots(final, finals, SCORES[name], f"Finals. {name}")
+    final_axes[1].tick_params(labelleft=False)
     draw_losses(losses, finals)
     return figure
