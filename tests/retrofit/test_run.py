@@ -17,9 +17,10 @@ from memlayers.retrofit import load_teacher, retrofit
 from memlayers.retrofit.report import Scores, compare
 from memlayers.retrofit.settings import load_settings
 from memlayers.training.parallel import leave_processes
+from memlayers.training.run import train_language_model
 from model.tiny import tokens
 from retrofit.teachers import llama_teacher, memory_teacher, run, save_tokenizer, set_up
-from training.samples import weights, write_text
+from training.samples import tiny_run, weights, write_text
 from training.test_processes import TORCHRUN, launch, metrics
 
 
@@ -31,7 +32,7 @@ def folder(tmp_path):
 
 def command(folder, *options):
     paths = [folder / "teacher", folder / "a.txt", "--out", folder / "out"]
-    sizes = ["--context", 16, "--batch-size", 4, "--steps", 4, "--lengths", 640, "--samples", 2]
+    sizes = ["--context", 16, "--batch-size", 4, "--steps", 4, "--lengths", 640, "--samples", 1]
     return CliRunner().invoke(app, ["retrofit", *map(str, [*paths, *sizes, *options])])
 
 
@@ -85,6 +86,12 @@ def test_a_mistake_is_refused_before_any_training(folder, options, message):
     assert message in result.stderr
     assert not (folder / "out" / "run.json").exists()
     assert files(folder / "teacher") == before
+
+
+def test_a_finished_training_run_is_not_taken_for_a_student(folder):
+    train_language_model(tiny_run(folder / "a.txt", train__steps=1), folder / "out")
+    with pytest.raises(FileExistsError, match="holds a finished run"):
+        run(folder)
 
 
 @pytest.mark.parametrize("preset", ["bayesian", "mom", "mamba2"])

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from memlayers.model import MemoryConfig, MemoryForCausalLM
 from memlayers.retrofit.distillation import NEXT_TOKEN, Distiller, Schedule, Weights
@@ -77,6 +77,8 @@ def retrofit(
     whole = load_settings(config, overrides | (settings or {}))
     out = Path(out)
     folder = RunFolder(out, overwrite, REPORT)
+    if folder.result.exists() and "retrofit" not in read_record(folder.record)["settings"]:
+        folder = RunFolder(out, overwrite)  # a finished run of `train` has no report to wait for
     job, arms, exam = _prepare(whole, folder)
     accelerator = make_accelerator()
     if accelerator.is_main_process and (overwrite or not _has_progress(folder)):
@@ -280,8 +282,7 @@ def _save(config: MemoryConfig, weights: dict[str, Tensor], teacher: Path, out: 
         for part in ("teacher.", "layers.")
     )
     model = assemble(config, *parts)
-    with suppress(OSError):  # a chat model lists the tokens that end its turn there
-        model.generation_config.eos_token_id = GenerationConfig.from_pretrained(
-            teacher
-        ).eos_token_id
+    if (teacher / GENERATION_CONFIG_NAME).is_file():  # with the tokens that end a chat's turn
+        ends = GenerationConfig.from_pretrained(teacher).eos_token_id
+        model.generation_config.eos_token_id = config.eos_token_id if ends is None else ends
     model.save_pretrained(out)

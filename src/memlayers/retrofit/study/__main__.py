@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from transformers.utils.logging import disable_progress_bar
 from typer import Argument, Option
 
 from memlayers.cli.output import stdout, with_plain_errors
@@ -24,6 +25,7 @@ def main(
     samples: Annotated[int | None, Option(min=1, show_default="100")] = None,
 ) -> None:
     """Train a 15M Gated DeltaNet, retrofit it in four ways, and compare them with the controls."""
+    disable_progress_bar()
     given: dict[str, Any] = {"teacher_steps": teacher_steps, "steps": steps, "samples": samples}
     sizes = (QUICK if quick else {}) | {name: x for name, x in given.items() if x is not None}
     report = run_study(Study(train, valid, long_text, out, **sizes), workers)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from memlayers.evaluation.needles import MEAN
 from memlayers.model import MemoryConfig
 from memlayers.retrofit.report import Exam, Scores, compare, write_pages
 from memlayers.retrofit.run import REPORT, Arm, Job, score, train_arm
@@ -81,7 +82,7 @@ def run_study(study: Study, workers: int = len(MODELS)) -> dict[str, Any]:
                 report["failures"][name] = repr(error)
                 continue
             report["runs"][name], scores[name] = job.result()
-            logger.info("%.0f s: scored %s", time.monotonic() - started, name)
+            logger.info("%.0f s: %s, %s", time.monotonic() - started, name, _gist(scores[name]))
 
     pairs = [(student, name) for name, students in CONTROLS.items() for student in students]
     pairs += [(student, "teacher") for student in STUDENTS]
@@ -90,6 +91,13 @@ def run_study(study: Study, workers: int = len(MODELS)) -> dict[str, Any]:
     write_record(out / ("partial-report.json" if report["failures"] else REPORT), report)
     write_pages(report, out, {f"gains-{x}.png": (x, f"{x}-control") for x in ("paper", "exact")})
     return report
+
+
+def _gist(scores: Scores) -> str:
+    figures = compare({"": scores}, [])["scores"][""]
+    perplexities = [round(record["perplexity"] or 0, 2) for record in figures["perplexity"]]
+    needles = [round(record["score"], 1) for record in figures["needles"] if record["task"] == MEAN]
+    return f"perplexities {perplexities}, needles {needles}"
 
 
 def _train_and_score(study: Study, name: str, needle_share: float) -> tuple[dict[str, Any], Scores]:
