@@ -156,3 +156,20 @@ def test_runs_name_their_text_by_content(texts, tmp_path):
     assert plans[0] == plans[1]
     with pytest.raises(ValueError, match="one step at the paper scale takes 16,384"):
         next(language.plan(Request("paper", texts=moved)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("run", addressed_runs(Request()), ids=lambda run: ascii(run["label"]))
+def test_the_kernels_give_an_addressed_model_the_cpus_gradients(run):
+    torch.manual_seed(0)
+    model = recall_model.RecallModel(MemoryConfig.from_preset(**run["model"]), run["fixed"])
+    batch, gradients = flooded_targets(64, 8, (0.6, 0.8), torch.device("cpu")), []
+    for device in ("cpu", "cuda"):
+        model.to(device).zero_grad()
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss = recall_model.recall_loss(model, {k: x.to(device) for k, x in batch.items()})
+        loss.objective.backward()
+        found = [p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None]
+        gradients.append(torch.cat(found))
+    # Wider than an op's tolerance: rounding builds up over layers, and flips near ties in routing.
+    assert (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
