@@ -61,6 +61,24 @@ def test_the_convolution(preset, masked, continued, options, dtype, device):
     compare(convolve, inputs, dtype, layer.conv)
 
 
+@pytest.mark.parametrize(("batch", "length", "continued"), [(3, 50, False), (9, 2, True)])
+def test_the_convolution_of_whole_rows(batch, length, continued, dtype, device):
+    layer = build_layer("gated_deltanet").to(device)
+    x = noise(batch * length, layer.in_parts.total, device=device)
+    segments = Segments.of(Sequences.of(x.view(batch, length, -1)), None, 1)
+    history = (
+        noise(batch, 3, sum(layer.qkv_widths), device=device, dtype=dtype) if continued else None
+    )
+
+    def convolve(fused, x):
+        qkv, *others = layer._convolve(
+            x, None, None if fused else segments, history, (batch, length), fused
+        )
+        return *qkv, *others
+
+    compare(convolve, [x], dtype, layer.conv)
+
+
 @pytest.mark.parametrize("preset", ["mamba2", "gated_deltanet", "bayesian"])
 def test_the_controls(preset, dtype, device):
     layer = build_layer(preset, num_heads=3, num_key_heads=1).to(device)
@@ -70,7 +88,7 @@ def test_the_controls(preset, dtype, device):
 
     def controls(fused, x):
         arguments = op_controls(layer.dynamics, layer.rule, x[:, :16], v, fused)
-        return [part.flatten(2) for part in arguments.values()]
+        return [part.flatten(2) for part in arguments.values() if part is not None]
 
     compare(controls, [x], dtype, torch.nn.ModuleList([layer.dynamics, layer.rule]))
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from layers.builders import WIDTH, assert_close, build_layer, noise
-from memlayers.layers import linear
+from memlayers.layers import grouped
 
 
 def steered(preset, logits, device, **options):
@@ -69,11 +69,15 @@ def test_nan_in_one_sequence_leaves_the_others_alone(device):
 def test_each_way_of_the_grouped_product(way, sizes, device):
     dtype = torch.bfloat16 if way == "kernel" else torch.float32
     x = noise(sum(sizes), 32, device=device, dtype=dtype).requires_grad_()
-    if way == "kernel" and x.is_cuda and not linear._has_grouped_kernel(x):
-        pytest.skip("this GPU has no grouped kernel")
     weight = noise(4, 48, 32, device=device, dtype=dtype, seed=2).requires_grad_()
     sizes = torch.tensor([0, *sizes], device=device)
-    got = getattr(linear, f"_product_by_{way}")(x, weight, sizes.cumsum(0).int())
+    borders, rows = sizes.cumsum(0).int(), torch.arange(len(x), device=device)
+    if way != "kernel":
+        got = getattr(grouped, f"_product_by_{way}")(x, weight, borders)
+    elif grouped._has_grouped_kernel(x):
+        got = grouped._ProductByKernel.apply(x, weight, borders[1:].clone(), rows, rows)
+    else:
+        pytest.skip("this device has no grouped kernel")
     expected = torch.einsum(
         "roi,ri->ro", weight.double().repeat_interleave(sizes[1:], 0), x.double()
     )

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from memlayers import ops
 from memlayers.layers.config import LayerConfig
 from memlayers.layers.convolution import UNIT_EPS, ShortConvolution, activate
-from memlayers.layers.linear import GroupedLinear, Linear, Parts, uses_kernels
+from memlayers.layers.grouped import GroupedLinear
+from memlayers.layers.linear import Linear, Parts, uses_kernels
 from memlayers.layers.norm import GatedNorm
 from memlayers.layers.recurrence import Dynamics, WriteRule, op_controls
 from memlayers.layers.routing import Router, Segments, balance_loss
@@ -99,31 +100,41 @@ class MemoryLayer(nn.Module):
         x = sequences.clear_padding(x).flatten(0, 1)
         by_token = self.in_proj(x)  # first, so that a GPU has work while the host sorts the rows
         route = self.router(x, fused) if config.routed else None
-        segments, by_row = Segments.of(sequences, route, config.total_memories, fused), None
-        if config.routed:
-            starts = segments.cu_seqlens[:-1].view(-1, sequences.total)[:, 0]
-            by_row = self.memory_proj(segments.to_rows(x.to(by_token.dtype), fused), starts)
+        # Whole rows go to the kernels as a batch, which is cheaper than a pack.
+        as_batch, by_row = sequences.are_rows and route is None, None
+        segments: Any = None
         mean, cov, history = _by_segment(state)
+        convolves = (
+            fused and config.conv_size > 0 and not (history is not None and history.requires_grad)
+        )
+        if not (as_batch and convolves) or return_state or diagnostics:
+            segments = Segments.of(sequences, route, config.total_memories, fused)
+        if config.routed:
+            by_row = self.memory_proj(x.to(by_token.dtype), segments, fused)
 
         options: dict[str, Any] = {"backend": backend, "return_state": return_state}
         options["state"] = None if mean is None else ops.State(mean, cov)
         if config.rule == "bayesian":
             options |= {"prior_var": config.prior_var, "diagnostics": diagnostics}
-        # Whole rows go to the op as a batch, which is cheaper than a pack.
-        if sequences.are_rows and route is None:
+        if as_batch:
             shape = tuple(batch_shape)
         else:
             shape, options["cu_seqlens"] = (1, segments.segment.shape[0]), segments.cu_seqlens
         (q, k, v), gate, controls = self._convolve(
-            by_token, by_row, segments, history, shape, fused
+            by_token,
+            by_row,
+            None if as_batch and convolves else segments,
+            history,
+            shape,
+            convolves,
         )
-        if route is None:
+        if route is None and not as_batch:
             controls = segments.to_rows(controls)
         options |= op_controls(self.dynamics, self.rule, controls, v, fused)
         y, final, *reports = getattr(ops, config.rule)(q, k, v, **options)
 
         weights = None if route is None else route.weights
-        y = self.out_norm(y, gate, weights, segments.inverse, fused)
+        y = self.out_norm(y, gate, weights, None if as_batch else segments.inverse, fused)
         hidden = self.out_proj(y).unflatten(0, batch_shape)
 
         state = None
@@ -183,23 +194,31 @@ class MemoryLayer(nn.Module):
         self,
         by_token: Tensor,
         by_row: Tensor | None,
-        segments: Segments,
+        segments: Segments | None,
         history: Tensor | None,
         shape: tuple[int, ...],
         fused: bool,
     ) -> tuple[Any, Tensor, Tensor]:
-        """q, k and v, with the rows as `shape`; the gate; and the last projection's controls."""
-        trains_history = history is not None and history.requires_grad
-        if fused and self.config.conv_size and not trains_history:
+        """q, k and v, with the rows as `shape`; the gate; and the last projection's controls.
+
+        The fused form needs no `segments` for a batch of whole rows.
+        """
+        if fused:
             from memlayers.ops.kernels.convolution import Convolve
 
-            taps = self.conv.weight.T.contiguous()
             history = None if history is None else history.contiguous()
-            order = segments.token, segments.segment, segments.cu_seqlens, segments.inverse
+            order = (
+                [None] * 3
+                if segments is None
+                else [segments.segment, segments.token, segments.inverse]
+            )
             settings = [*shape, *self.heads], self.splits, UNIT_EPS
-            outputs = Convolve.apply(by_token, by_row, taps, history, *order, *settings)
+            outputs = Convolve.apply(
+                by_token, by_row, self.conv.weight.contiguous(), history, *order, *settings
+            )
             return outputs[:3], outputs[3], outputs[-1]
 
+        assert segments is not None
         qkv, gate, controls = by_token.split(self.splits[0], 1)
         qkv = segments.to_rows(qkv)
         if by_row is not None:

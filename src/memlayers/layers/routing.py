@@ -30,11 +30,12 @@ class Segments(NamedTuple):
     """The rows' order. Segment e · N + n holds what memory e sees of sequence n."""
 
     cu_seqlens: Tensor  # [E · N + 1]; rows past the last entry are padding
-    segment: Tensor  # [rows]; padding counts as the last segment
-    slots: int
+    ends: Tensor | None  # [E], of each memory's rows; padding counts as the last memory's
+    segment: Tensor  # [rows]; and as the last segment
     order: Tensor | None  # [rows], each row's place in [tokens, slots]; None if nothing moves
     inverse: Tensor | None
     token: Tensor | None  # [rows], each row's token
+    slots: int
 
     @classmethod
     def of(
@@ -42,26 +43,32 @@ class Segments(NamedTuple):
     ) -> "Segments":
         segment, total = sequences.ids.flatten(), total_memories * sequences.total
         slots = 1 if route is None else route.memories.shape[1]
-        order = inverse = token = None
         if route is not None and fused and total_memories <= MAX_FUSED_MEMORIES:
             from memlayers.ops.kernels.routing import sort_rows
 
             tensors = route.memories.contiguous(), segment.contiguous()
-            segment, order, inverse, token = sort_rows(*tensors, sequences.total, total_memories)
-        elif route is not None or sequences.masked:
+            cu_seqlens, ends, segment, *places = sort_rows(
+                *tensors, sequences.total, total_memories
+            )
+        else:
+            ends, places = None, [None] * 3
             if route is not None:
                 segment = route.memories * sequences.total + segment[:, None]
                 segment = segment.masked_fill(~sequences.real.reshape(-1, 1), total).flatten()
-            # A radix sort takes half as long on 32-bit keys.
-            segment, order = segment.int().sort(stable=True)
-            places = torch.arange(order.shape[0], device=order.device)
-            inverse, token = torch.empty_like(order).scatter_(0, order, places), order // slots
-        starts = torch.arange(total + 1, device=segment.device, dtype=segment.dtype)
-        segment = segment.contiguous()
-        cu_seqlens = torch.searchsorted(segment, starts, out_int32=True)
+            if route is not None or sequences.masked:
+                # A radix sort takes half as long on 32-bit keys.
+                segment, order = segment.int().sort(stable=True)
+                rows = torch.arange(order.shape[0], device=order.device)
+                places = [order, torch.empty_like(order).scatter_(0, order, rows), order // slots]
+            starts = torch.arange(total + 1, device=segment.device, dtype=segment.dtype)
+            segment = segment.contiguous()
+            cu_seqlens = torch.searchsorted(segment, starts, out_int32=True)
+            if route is not None:
+                ends = cu_seqlens[1:].view(total_memories, sequences.total)[:, -1].clone()
+                ends[-1:].fill_(segment.shape[0])
         if not sequences.are_rows:
             segment = segment.clamp(max=total - 1)
-        return cls(cu_seqlens, segment, slots, order, inverse, token)
+        return cls(cu_seqlens, ends, segment, places[0], places[1], places[2], slots)
 
     def to_rows(self, x: Tensor, fused: bool = False) -> Tensor:
         """[tokens, ...] to [rows, ...]."""
@@ -93,7 +100,7 @@ class _Shuffle(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.fused:
-            from memlayers.ops.kernels.convolution import sum_rows
+            from memlayers.ops.kernels.rows import sum_rows
 
             return *sum_rows(grad, ctx.saved_tensors[0], ctx.copies), None, None, None, None
         grad = grad.index_select(0, ctx.saved_tensors[0])
@@ -148,9 +155,11 @@ def balance_loss(route: Route, segments: Segments, sequences: Sequences, top_k: 
     """
     num_memories = route.scores.shape[1]
     visits = segments.cu_seqlens.diff().view(-1, sequences.total)[:num_memories].T
+    if sequences.are_rows:  # each has the same length, so no share needs a division of its own
+        batch, length = sequences.shape
+        total = (route.scores.view(batch, length, num_memories).sum(1) * visits).sum()
+        return total * (num_memories / max(batch * length * length, 1))
     loads = visits.sum(1, keepdim=True, dtype=route.scores.dtype)  # top_k times each length
-    shares = visits / loads.clamp(min=1)
-    if not sequences.are_rows:
-        shares = F.pad(shares, (0, 0, 0, 1))  # the padding's
-    total = (shares[sequences.ids] * route.scores.unflatten(0, sequences.ids.shape)).sum()
+    shares = F.pad(visits / loads.clamp(min=1), (0, 0, 0, 1))  # the last row is the padding's
+    total = (shares[sequences.ids] * route.scores.unflatten(0, sequences.shape)).sum()
     return total * (num_memories * top_k**2) / loads.sum().clamp(min=1)

@@ -11,7 +11,9 @@ class Sequences(NamedTuple):
     """The sequences of a [B, T] batch. A model finds them once, for all its layers."""
 
     total: int  # N, empty sequences included
-    ids: Tensor  # [B, T], each token's sequence, rising over the flattened batch; N at padding
+    found: Tensor | None  # `ids`, unless each row is one whole sequence
+    shape: tuple[int, int]
+    device: torch.device
     packed: bool  # whether sequences differ from rows
     masked: bool  # whether padding may lie before a real token
 
@@ -37,12 +39,20 @@ class Sequences(NamedTuple):
                 position_ids = position_ids.expand(batch, -1)
             _check_per_token("position_ids", position_ids, x)
             total, ids = _from_positions(position_ids, real)
+        elif real is None:
+            return cls(batch, None, (batch, length), x.device, False, False)
         else:
-            total, ids = batch, torch.arange(batch, device=x.device)[:, None].expand(-1, length)
+            total, ids = batch, _row_numbers(batch, length, x.device)
 
         if real is not None:
             ids = ids.masked_fill(~real, total)
-        return cls(total, ids, cu_seqlens is not None or total != batch, real is not None)
+        packed = cu_seqlens is not None or total != batch
+        return cls(total, ids, (batch, length), x.device, packed, real is not None)
+
+    @property
+    def ids(self) -> Tensor:
+        """[B, T], each token's sequence, rising over the flattened batch; N at padding."""
+        return _row_numbers(*self.shape, self.device) if self.found is None else self.found
 
     @property
     def are_rows(self) -> bool:
@@ -70,6 +80,10 @@ def require(condition: Tensor, message: str) -> None:
         torch._assert_async(condition, message)
     elif not condition:
         raise ValueError(message)
+
+
+def _row_numbers(batch: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(batch, device=device)[:, None].expand(-1, length)
 
 
 def _check_per_token(name: str, tensor: Tensor, x: Tensor) -> None:
@@ -101,7 +115,7 @@ def _from_positions(position_ids: Tensor, real: Tensor | None) -> tuple[int, Ten
     """A sequence starts with each row, and wherever a real token's position fails to rise."""
     batch, length = position_ids.shape
     if length <= 1:
-        return batch, torch.arange(batch, device=position_ids.device)[:, None].expand(-1, length)
+        return batch, _row_numbers(batch, length, position_ids.device)
     if real is None:
         restarts = position_ids.diff() <= 0
     else:

@@ -181,7 +181,7 @@ def _total_cross_entropy(logits: Tensor, targets: Tensor, backend: str) -> Tenso
     if uses_kernels(backend, logits):
         from memlayers.ops.kernels.loss import TotalCrossEntropy
 
-        return TotalCrossEntropy.apply(logits.contiguous(), targets.contiguous())
+        return TotalCrossEntropy.apply(logits.contiguous(), targets.contiguous(), IGNORED)
     return F.cross_entropy(widen(logits), targets, reduction="sum")
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from memlayers.ops.types import Inputs
+
 
 class Gains(NamedTuple):
     """What the covariance recursion yields. It never sees the values."""
@@ -21,6 +23,10 @@ class Gains(NamedTuple):
     solve: Tensor | None
     # What rounding to 16 bits took off `writes`. Lost, it would pile up where nothing is written.
     remainder: Tensor | None = None
+    # Never read: it stands for a relative change of each w's length, [B, T, H]. Its gradient w · dw
+    # is a small sum of large terms when keys repeat, but the mean pass knows it exactly, as e · dv.
+    # Ask for it only if w goes to one mean pass alone, whose errors get no gradient of their own.
+    stretch: Tensor | None = None
 
 
 class Reads(NamedTuple):
@@ -37,8 +43,9 @@ class Turned(NamedTuple):
     q: Tensor
     k: Tensor
     whole_angle: Tensor  # of each sequence, [N, H, D/2]
-    # Zeros, [B, T, H, D/2], that stand for a further turn of the state before each token. Given to
-    # the passes, they bring back exact gradients of the angle, which 16-bit dq and dk cannot.
+    # The angle again, if its gradient is to come from the passes and not through q and k, whose
+    # 16-bit gradients are too coarse. The passes never read it: they give it the gradient of a
+    # further turn of the state before each token, which is the same.
     twist: Tensor | None
 
 
@@ -56,6 +63,7 @@ class Backend(Protocol):
         twist: Tensor | None,
         cu_seqlens: Tensor | None,
         return_state: bool,
+        return_stretch: bool,
     ) -> Gains:
         """Run the filter's covariance recursion from `cov`, [N, H, D, D]."""
 
@@ -70,6 +78,7 @@ class Backend(Protocol):
         strength: Tensor | None,
         writes: Tensor | None,
         remainder: Tensor | None,
+        stretch: Tensor | None,
         erase: bool,
         solve: Tensor | None,
         twist: Tensor | None,
@@ -82,5 +91,5 @@ class Backend(Protocol):
         w is `writes` if given, else `strength` · k, else k. e is v − M̄ᵀk with `erase`, else v.
         """
 
-    def turn_back(self, q: Tensor, k: Tensor, angle: Tensor, cu_seqlens: Tensor | None) -> Turned:
+    def turn_back(self, inputs: Inputs) -> Turned:
         """Turn q and k back by each sequence's running angle."""

@@ -15,7 +15,6 @@ from memlayers.ops.types import Diagnostics, Filter, Inputs, State, state_dtype
 
 # A token observed through this much noise measures the covariance and leaves it as it was.
 PROBE_OBS_VAR = 1e20
-FORGOTTEN = -20.0  # a log decay that leaves nothing which float32 could tell from zero
 
 
 def write_along_keys(
@@ -32,6 +31,7 @@ def write_along_keys(
         strength=strength,
         writes=None,
         remainder=None,
+        stretch=None,
         erase=erase,
         solve=None,
         twist=twist,
@@ -72,6 +72,7 @@ def bayesian(
         twist=twist,
         cu_seqlens=cu_seqlens,
         return_state=inputs.return_state,
+        return_stretch=not diagnostics,
     )
     y, errors, mean = backend.mean_pass(
         q,
@@ -82,6 +83,7 @@ def bayesian(
         strength=None,
         writes=gains.writes,
         remainder=gains.remainder,
+        stretch=gains.stretch,
         erase=True,
         solve=gains.solve if noise.log_carry is None else None,
         twist=twist,
@@ -113,12 +115,7 @@ def _without_rotation(
     log_decay = inputs.log_decay
     if inputs.angle is None:
         return inputs.q, inputs.k, log_decay, None, None
-    angle = inputs.angle
-    if log_decay is not None and angle.requires_grad and inputs.v.dtype != torch.float64:
-        # An angle that turns only what is then forgotten has no gradient, where sums leave noise.
-        turns = log_decay > FORGOTTEN
-        angle = angle.where(turns if turns.ndim == 4 else turns.unsqueeze(3), angle.detach())
-    q, k, whole_angle, twist = backend.turn_back(inputs.q, inputs.k, angle, inputs.cu_seqlens)
+    q, k, whole_angle, twist = backend.turn_back(inputs)
     if log_decay is not None and log_decay.ndim == 4:
         log_decay = log_decay.repeat_interleave(2, 3)
     return q, k, log_decay, whole_angle, twist
@@ -170,6 +167,7 @@ def _read_variance(
         twist=None if twist is None else interleave(twist, 0.0),
         cu_seqlens=None if cu_seqlens is None else 2 * cu_seqlens,
         return_state=False,
+        return_stretch=False,
     )
     return gains.spread[:, 1::2]
 

@@ -7,8 +7,10 @@ All three run, for each head,
 and differ only in the write vector w and the error e.
 """
 
-from typing import Literal, TypedDict, Unpack, overload
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict, Unpack, overload
 
+import torch
 from torch import Tensor
 
 from memlayers.ops import compose, reference
@@ -146,7 +148,7 @@ def bayesian(
     if name == "reference":
         y, final, report = reference.bayesian(inputs, noise, diagnostics)
     else:
-        y, final, report = compose.bayesian(load_backend(name), inputs, noise, diagnostics)
+        y, final, report = _compose(name, compose.bayesian, inputs, noise, diagnostics)
     return (y, final) if report is None else (y, final, report)
 
 
@@ -156,7 +158,14 @@ def _write_along_keys(
     name = _choose(backend, inputs)
     if name == "reference":
         return reference.write_along_keys(inputs, strength, erase)
-    return compose.write_along_keys(load_backend(name), inputs, strength, erase)
+    return _compose(name, compose.write_along_keys, inputs, strength, erase)
+
+
+def _compose(name: str, rule: Callable[..., Any], *arguments: Any) -> Any:
+    backend: Any = load_backend(name)
+    if name == "triton" and not torch.compiler.is_compiling():
+        backend.rehearse(rule, backend, *arguments)
+    return rule(backend, *arguments)
 
 
 def _choose(backend: str, inputs: Inputs) -> str:

@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 
 from memlayers import ops
 from memlayers.ops import dispatch
-from memlayers.ops.kernels import tiling
+from memlayers.ops.kernels import launch, tiling
 
 
 def pretend(capability, shared_memory):
@@ -24,14 +24,16 @@ def pretend(capability, shared_memory):
         get_current_device = get_current_stream = staticmethod(lambda *_: 0)
         get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
 
-    compiled, launch = {}, JITFunction.run
+    compiled, run = {}, JITFunction.run
 
     def compile_instead(function, *args, warmup, **options):
-        kernel = launch(function, *args, warmup=True, **options)
+        kernel = run(function, *args, warmup=True, **options)
         compiled[kernel.hash] = kernel
+        return kernel
 
     triton.runtime.driver.set_active(Driver())
     JITFunction.run = compile_instead
+    launch._starter = lambda *_: lambda *_: None
     tiling.gpu_of = lambda _: tiling.Gpu(132, shared_memory, hopper=capability == 90)
     dispatch._triton_obstacle = lambda *_: None
     return compiled

@@ -23,7 +23,7 @@ def in_bfloat16(rule, dynamics, length):
         ("delta", "identity"),
         ("delta", "diagonal"),
         ("bayesian", "identity"),
-        pytest.param("bayesian", "diagonal", marks=misses),
+        ("bayesian", "diagonal"),
     ],
 )
 def test_one_key_written_200_times_with_almost_no_decay(rule, dynamics):
@@ -44,8 +44,17 @@ def test_noise_far_below_the_prior():
     assert_matches_reference(case, inputs)
 
 
-@pytest.mark.parametrize("log_decay", [pytest.param(-3, marks=misses), -30])
-def test_the_gradient_of_the_angle_under_strong_decay(log_decay):
-    case, inputs = in_bfloat16("delta", "scalar_rotation", 256)
+@pytest.mark.parametrize("log_decay", [-3, -30])
+@pytest.mark.parametrize("dynamics", ["scalar_rotation", "rotation"])
+@pytest.mark.parametrize("rule", ["delta", "bayesian"])
+def test_the_gradient_of_the_angle_under_strong_decay(rule, dynamics, log_decay):
+    case, inputs = in_bfloat16(rule, dynamics, 256)
     inputs["log_decay"].fill_(log_decay)
+    assert_matches_reference(case, inputs)
+
+
+@pytest.mark.parametrize("rate", [0.0, 1e-4, -0.5])
+def test_the_gradient_of_a_rate_that_is_not_clearly_positive(rate):
+    case, inputs = in_bfloat16("delta", "scalar", 200)
+    inputs["rate"][:, ::3] = rate
     assert_matches_reference(case, inputs)

@@ -15,16 +15,17 @@ if DEVICE == "cuda":  # the sizes that other tests have compiled
 @pytest.fixture(autouse=True)
 def short_pieces(monkeypatch):
     """Pieces of one or two chunks, and a check that the call did cut its sequences."""
-    from memlayers.ops.kernels import gain, mean
-    from memlayers.ops.kernels.launch import Pack
+    from memlayers.ops.kernels import gain, mean_pieces
+    from memlayers.ops.kernels.pack import Pack
 
     monkeypatch.setattr(gain, "SHORTEST_PIECE", 64)
-    monkeypatch.setattr(mean, "SHORTEST_PIECE", 128)
+    monkeypatch.setattr(mean_pieces, "SHORTEST_PIECE", 128)
     cut, piece_size = [], Pack.piece_size
 
     def spy(pack, *args):
         size = piece_size(pack, *args)
-        cut.append(size < pack.length)
+        if pack.length > 1:  # not a rehearsal
+            cut.append(size < pack.length)
         return size
 
     monkeypatch.setattr(Pack, "piece_size", spy)

@@ -10,7 +10,9 @@ from torch import Tensor
 from memlayers.ops.backend import Gains, Reads, Turned
 from memlayers.ops.chunked.driver import run
 from memlayers.ops.matrices import symmetric, turn
-from memlayers.ops.types import count_sequences, state_dtype
+from memlayers.ops.types import Inputs, count_sequences, state_dtype
+
+FORGOTTEN = -20.0  # a log decay that leaves nothing which float32 could tell from zero
 
 
 def gain_pass(
@@ -23,6 +25,7 @@ def gain_pass(
     twist: Tensor | None,
     cu_seqlens: Tensor | None,
     return_state: bool,
+    return_stretch: bool,
 ) -> Gains:
     """See `Backend.gain_pass`."""
     tokens = [k, _channels(log_decay), _channels(process_var), _channels(obs_var)]
@@ -41,6 +44,7 @@ def mean_pass(
     strength: Tensor | None,
     writes: Tensor | None,
     remainder: Tensor | None,
+    stretch: Tensor | None,
     erase: bool,
     solve: Tensor | None,
     twist: Tensor | None,
@@ -59,8 +63,14 @@ def mean_pass(
     return Reads(y.to(v.dtype), errors[0] if errors else None, mean if return_state else None)
 
 
-def turn_back(q: Tensor, k: Tensor, angle: Tensor, cu_seqlens: Tensor | None) -> Turned:
+def turn_back(inputs: Inputs) -> Turned:
     """See `Backend.turn_back`. The results keep the state's precision, so they need no twist."""
+    q, k, _, log_decay, angle, _, cu_seqlens, _ = inputs
+    assert angle is not None
+    if log_decay is not None and angle.requires_grad and k.dtype != torch.float64:
+        # An angle that turns only what is then forgotten has no gradient, where sums leave noise.
+        turns = log_decay > FORGOTTEN
+        angle = angle.where(turns if turns.ndim == 4 else turns.unsqueeze(3), angle.detach())
     heads, pairs = angle.shape[2:]
     widest = torch.float32 if angle.device.type == "mps" else torch.float64
     zero = _zero_state(angle, cu_seqlens, widest, heads, 1, pairs)

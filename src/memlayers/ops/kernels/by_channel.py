@@ -13,13 +13,15 @@ from triton.language import constexpr, tensor
 from memlayers.ops.kernels import tiling
 from memlayers.ops.kernels.chunks import CHUNK, Chunk, find_chunk
 from memlayers.ops.kernels.decay import (
-    add_mix,
     add_scores,
+    anchor_blocks,
     decay_gradient,
+    factor,
     load_steps,
     to_border,
 )
-from memlayers.ops.kernels.launch import Pack, Tensors
+from memlayers.ops.kernels.launch import Tensors
+from memlayers.ops.kernels.pack import Pack
 from memlayers.ops.kernels.products import add_products, diagonal_of, dot, lower, operand, two_parts
 from memlayers.ops.kernels.tiles import (
     channel_row,
@@ -29,12 +31,14 @@ from memlayers.ops.kernels.tiles import (
     load_numbers,
     load_state,
     load_values,
+    prefetch_entry,
     prefetch_tokens,
     square_of,
     store_keys,
     store_numbers,
 )
 from memlayers.ops.kernels.tiling import Spec
+from memlayers.ops.kernels.twist import pair_row, store_twist_gradient, torque_of, torque_through
 
 
 @triton.jit
@@ -89,7 +93,7 @@ def state_gradients(
     states: tl.tuple,
     across: tensor,
     outputs: tl.tuple,
-    through_out: tensor,
+    through_out: tl.tuple,
     pairs_out: tl.tuple,
     cu_seqlens: tensor,
     sequences: tensor,
@@ -121,10 +125,13 @@ def state_gradients(
                             before *= 2 * load_channel_row(across, chunk, row, SPEC)[:, None]
                         both = add_products(both, before, state, SPEC)
                 if i == 2:
-                    at, mask = channel_row(through_out, chunk, start, SPEC)
-                    tl.store(
-                        at, diagonal_of(both) * load_channel_row(across, chunk, start, SPEC), mask
-                    )
+                    kept = load_channel_row(across, chunk, start, SPEC)
+                    at, mask = channel_row(through_out[0], chunk, start, SPEC)
+                    tl.store(at, diagonal_of(both) * kept, mask)
+                    if through_out[1] is not None:
+                        at, mask = pair_row(through_out[1], chunk, start, SPEC)
+                        kept = tl.load(pair_row(across, chunk, start, SPEC)[0], mask, other=0.0)
+                        tl.store(at, torque_through(both) * kept, mask)
                     total *= 1.0 + SYMMETRIC
                 store_keys(
                     outputs[i], chunk, start, -total if i == 1 and not SYMMETRIC else total, SPEC
@@ -135,6 +142,8 @@ def state_gradients(
         tl.store(square_of(pairs_out[0], chunk), dscores)
         if SPEC.erase:
             tl.store(square_of(pairs_out[1], chunk), lower(doverlap, -1))
+        if pairs_out[2] is not None:
+            store_numbers(pairs_out[2], chunk, -diagonal_of(doverlap), SPEC)
 
 
 @triton.jit
@@ -155,10 +164,9 @@ def pair_gradients(values: tl.tuple, chunk: Chunk, SPEC: constexpr) -> tuple[ten
 
 
 @triton.jit
-def load_own(dpairs: tensor, chunk: Chunk) -> tensor:
-    """The weights of the tokens' paths to themselves, as a column."""
-    at = dpairs + chunk.entry * (CHUNK * CHUNK) + tl.arange(0, CHUNK) * (CHUNK + 1)
-    return tl.load(at).to(tl.float32)[:, None]
+def load_pairs(dpairs: tensor, chunk: Chunk, served: tensor) -> tensor:
+    weights = tl.load(square_of(dpairs, chunk))
+    return tl.where(served, weights, tl.zeros_like(weights))
 
 
 @kernel
@@ -168,9 +176,10 @@ def unfold_gradients(
     writes: tl.tuple,
     strength: tensor,
     log_decay: tensor,
-    through: tensor,
+    through: tl.tuple,
     dstrength_out: tensor,
     ddecay_out: tensor,
+    dtwist_out: tensor,
     cu_seqlens: tensor,
     sequences: tensor,
     length: tensor,
@@ -182,9 +191,9 @@ def unfold_gradients(
     `queries` and `keys` each hold the tensor, those two gradients, and room for the result.
     `writes` has no pairs of its own. Where w is a multiple of k, its gradient joins k's.
 
-    A pair adds to the decay's gradient at t what it takes at s. Split operands let the two cancel
-    outside the pair's span, and a token's path to itself stays out of it. Tiles are loaded again
-    where they are next used: kept, they would spill the registers.
+    A pair adds to the decay's gradient at t what it takes at s. Both ends see the same rounded
+    operands, so the two cancel outside the pair's span. The readers and the writer take turns, and
+    tiles are loaded again where they are next used: kept, they would spill the registers.
     """
     part = tl.program_id(0) % SPEC.key_tiles
     chunk = find_chunk(tl.program_id(0) // SPEC.key_tiles, cu_seqlens, sequences, length, SPEC)
@@ -195,38 +204,62 @@ def unfold_gradients(
     readers, groups = (queries, keys), (1 if SYMMETRIC else SPEC.group, SPEC.group)
     writer, writer_group = (keys[0], SPEC.group) if writes[0] is None else (writes[0], 1)
     prefetch_tokens(writes[1], chunk, SPEC.key_dim, SPEC)
+    prefetch_tokens(writer, chunk, SPEC.key_dim, SPEC, writer_group)
+    for i in tl.static_range(READERS):
+        prefetch_entry(readers[i][2], chunk, CHUNK * CHUNK)
     weight = load_numbers(strength, chunk, SPEC, 1.0)[:, None]
     steps = load_steps(log_decay, chunk, start, SPEC)
 
     flow = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
+    torque = tl.zeros([CHUNK, SPEC.key_tile // 2], tl.float32)
+    since, dxs = to_border(steps, SPEC, False, True), ()
     for i in tl.static_range(READERS):
-        x, dfolded, dpairs, dx_out = readers[i]
-        prefetch_tokens(x, chunk, SPEC.key_dim, SPEC, groups[i])
-        w = operand(load_keys(writer, chunk, start, SPEC, writer_group) * weight, SPEC)
-        dx = load_keys(dfolded, chunk, start, SPEC) * to_border(steps, SPEC, False, True)
-        dx = add_mix(dx, tl.load(square_of(dpairs, chunk)), w, steps, SPEC, True, False, -1)
-        flow += dx * load_keys(x, chunk, start, SPEC, groups[i])
-        if dx_out is not None:
-            store_keys(dx_out, chunk, start, dx + load_own(dpairs, chunk) * w, SPEC)
-        tl.debug_barrier()
+        dxs = dxs + (load_keys(readers[i][1], chunk, start, SPEC) * since,)
+        x = load_keys(readers[i][0], chunk, start, SPEC, groups[i])
+        flow, torque = flow + x * dxs[i], torque + torque_of(x, dxs[i])
+    half = tl.full([], CHUNK // 2, tl.int32)
+    while half > 0:
+        exponent, pairs, half = anchor_blocks(steps, half, SPEC, True)
+        w = load_keys(writer, chunk, start, SPEC, writer_group)
+        w, up, added = operand(w * weight * factor(-exponent), SPEC), factor(exponent), ()
+        for i in tl.static_range(READERS):
+            mixed = dot(load_pairs(readers[i][2], chunk, pairs), w, None, SPEC)
+            x = operand(load_keys(readers[i][0], chunk, start, SPEC, groups[i]) * up, SPEC)
+            flow, torque = flow + x * mixed, torque + torque_of(x, mixed)
+            added = added + (dxs[i] + up * mixed,)
+        dxs = added
+    for i in tl.static_range(READERS):
+        if readers[i][3] is not None:
+            store_keys(readers[i][3], chunk, start, dxs[i], SPEC)
+    tl.debug_barrier()
 
     dw = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
-    for i in tl.static_range(READERS):
-        reader = load_keys(readers[i][0], chunk, start, SPEC, groups[i])
-        dw = add_mix(
-            dw, tl.load(square_of(readers[i][2], chunk)), reader, steps, SPEC, True, True, -1
-        )
+    half = tl.full([], CHUNK // 2, tl.int32)
+    while half > 0:
+        exponent, pairs, half = anchor_blocks(steps, half, SPEC, True)
+        up, mixed = factor(exponent), tl.zeros_like(dw)
+        for i in tl.static_range(READERS):
+            x = operand(load_keys(readers[i][0], chunk, start, SPEC, groups[i]) * up, SPEC)
+            served = load_pairs(readers[i][2], chunk, pairs)
+            mixed = dot(served, x, mixed, SPEC, TURN=True)
+        down = factor(-exponent)
+        w = operand(load_keys(writer, chunk, start, SPEC, writer_group) * weight * down, SPEC)
+        flow, torque = flow - w * mixed, torque + torque_of(w, mixed)
+        dw += down * mixed
     tl.debug_barrier()
     raw = load_keys(writer, chunk, start, SPEC, writer_group)
     sent = load_keys(writes[1], chunk, start, SPEC) * to_border(steps, SPEC, True, True)
-    w = operand(raw * weight, SPEC)
-    dacross = load_channel_row(through, chunk, start, SPEC)
-    ddecay = decay_gradient(flow - dw * w, sent * w, dacross, SPEC)
-    store_keys(ddecay_out, chunk, start, ddecay, SPEC)
+    dacross = load_channel_row(through[0], chunk, start, SPEC)
+    store_keys(
+        ddecay_out, chunk, start, decay_gradient(flow, sent * raw * weight, dacross, SPEC), SPEC
+    )
+    if dtwist_out is not None:
+        at, mask = pair_row(through[1], chunk, start, SPEC)
+        leaving = torque_of(raw * weight, sent)
+        at_end = tl.load(at, mask, other=0.0) + tl.sum(leaving, 0)
+        store_twist_gradient(dtwist_out, chunk, start, torque + leaving, at_end, SPEC)
     if writes[2] is not None:
-        dw += sent + load_own(queries[2], chunk) * load_keys(
-            queries[0], chunk, start, SPEC, groups[0]
-        )
+        dw += sent
         if dstrength_out is not None:
             store_numbers(dstrength_out, chunk, tl.sum(dw * raw, 1), SPEC, part, SPEC.key_tiles)
         if writes[0] is None:
@@ -236,6 +269,12 @@ def unfold_gradients(
         store_keys(writes[2], chunk, start, dw, SPEC)
 
 
+def throughs(pack: Pack, spec: Spec, twisted: bool) -> Tensors:
+    """Room for the paths right through each chunk: the decay's, and the twist's."""
+    through = pack.per_chunk(spec.heads, spec.key_dim)
+    return through, torch.empty_like(through) if twisted else None
+
+
 def unfold(
     pack: Pack,
     spec: Spec,
@@ -243,15 +282,16 @@ def unfold(
     writer: Tensors,
     strength: Tensor | None,
     log_decay: Tensor | None,
-    through: Tensor,
+    through: Tensors,
+    results: Tensors,
     symmetric: bool,
-) -> tuple[Tensor | None, Tensor | None]:
-    """Launch `unfold_gradients`, and return the gradients of the strength and of the decay."""
+) -> Tensor | None:
+    """Fill `results` with the gradients of the decay and the twist, and return the strength's."""
     spec = tiling.square(spec)
-    ddecay, parts = pack.gradient_of(log_decay), None
+    parts = None
     if strength is not None and not symmetric:
         parts = pack.per_token(spec.heads, spec.key_tiles, dtype=torch.float32)
-    args = *readers, writer, strength, log_decay, through, parts, ddecay
+    args = *readers, writer, strength, log_decay, through, parts, *results
     pack.run(
         unfold_gradients,
         pack.pieces(CHUNK.value) * spec.key_tiles,
@@ -259,4 +299,4 @@ def unfold(
         *args,
         SYMMETRIC=symmetric,
     )
-    return None if parts is None else parts.sum(3), ddecay
+    return None if parts is None else parts.sum(3)

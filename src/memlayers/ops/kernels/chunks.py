@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import tiling
 
-CHUNK = constexpr(tiling.CHUNK)
+CHUNK, SPAN = constexpr(tiling.CHUNK), constexpr(tiling.SPAN)
 
 
 class Piece(NamedTuple):
@@ -94,3 +94,28 @@ def find_chunk(
     program: tensor, cu_seqlens: tensor, sequences: tensor, length: tensor, SPEC: constexpr
 ) -> Chunk:
     return chunk_of(find_piece(program, CHUNK, cu_seqlens, sequences, length, SPEC), 0, SPEC)
+
+
+@triton.jit
+def find_record(
+    piece: Piece,
+    index: tensor,
+    sequences: tensor,
+    SPEC: constexpr,
+    BACKWARD: constexpr,
+    EDGES: constexpr,
+) -> tuple[tensor, tensor]:
+    """The entry of the state before a chunk, or BACKWARD of its gradient after it; and whether
+    that is recorded.
+
+    With paired chunks, the borders between spans are numbered by their token. The state that a scan
+    starts from is kept, ahead of those, only if the sequences' EDGES have one that is not zero.
+    """
+    chunk = chunk_of(piece, index, SPEC)
+    if SPEC.paired:
+        edge = chunk.left <= CHUNK if BACKWARD else piece.index + index == 0
+        inner = (chunk.token + BACKWARD * CHUNK) // SPAN + EDGES * sequences
+        entry = tl.where(edge, piece.sequence, inner) * SPEC.heads + piece.head
+        return entry, (chunk.left > 0) & tl.where(edge, EDGES != 0, index % 2 == BACKWARD)
+    else:
+        return chunk.entry, chunk.left > 0

@@ -19,6 +19,7 @@ from memlayers.ops.kernels import rows
 from memlayers.ops.kernels.launch import Tensors, contiguous, opaque
 from memlayers.ops.kernels.rows import load_rows, sigmoid, store_rows
 from memlayers.ops.kernels.tiles import kernel
+from memlayers.ops.kernels.tiling import blocks
 
 ROWS = constexpr(32)
 
@@ -106,7 +107,7 @@ def controls_forward(
     x: Tensor, parameters: list[Tensor], rule: str, limits: list[float], out_shape: list[int]
 ) -> Tensors:
     shape = _shape(x, parameters)
-    count, programs = 3 if rule == "bayesian" else 2, rows.blocks(shape[0], ROWS.value)
+    count, programs = 3 if rule == "bayesian" else 2, blocks(shape[0], ROWS.value)
     out = tuple(x.new_empty(out_shape, dtype=torch.float32) for _ in range(count))
     tensors = x, tuple(parameters), out, None, None
     rows.launch_early(control_rows, programs, *tensors, *shape, rule, *limits)
@@ -118,11 +119,11 @@ def controls_backward(
     x: Tensor, parameters: list[Tensor], rule: str, limits: list[float], dout: list[Tensor]
 ) -> Tensors:
     shape = _shape(x, parameters)
-    count, programs = len(dout) + (rule != "additive"), rows.blocks(shape[0], ROWS.value)
+    count, programs = len(dout) + (rule != "additive"), blocks(shape[0], ROWS.value)
     dx, partials = x.new_empty(x.shape), dout[0].new_empty(programs, count, shape[3])
     tensors = x, tuple(parameters), tuple(dout), dx, partials
     rows.launch(control_rows, programs, *tensors, *shape, rule, *limits)
-    return dx, partials.sum(0).to(parameters[0].dtype)
+    return dx, rows.add_up(partials, parameters[0].dtype)
 
 
 class Controls(torch.autograd.Function):

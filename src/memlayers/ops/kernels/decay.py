@@ -6,7 +6,6 @@ while neither factor can overflow. Otherwise the chunk is halved: between the ha
 are at most 0, and within them the same question is asked again.
 
 Tiles are [tokens, channels] if BY_ROW, and otherwise [channels, tokens].
-
 """
 
 import triton

@@ -10,6 +10,7 @@ from memlayers.ops.kernels import rows
 from memlayers.ops.kernels.routing import best_of
 from memlayers.ops.kernels.rows import launch_early, load_rows, sigmoid, wait_for_inputs
 from memlayers.ops.kernels.tiles import kernel
+from memlayers.ops.kernels.tiling import blocks
 
 PROJECT_OUTPUTS = 4  # of each program, for inputs of up to 1,024 channels
 
@@ -76,7 +77,7 @@ def project(
     scale, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
     outputs = max(PROJECT_OUTPUTS * 1024 // rows.power_of_2(max(x.shape[1], 1024)), 1)
     tensors = x, weight, slots, scale, residual, out, x.shape[0]
-    programs = out.shape[0] * rows.blocks(width, outputs)
+    programs = out.shape[0] * blocks(width, outputs)
     constants = eps, x.shape[1], width, count, gated, outputs
     launch_early(project_row, programs, *tensors, *constants)
     return out
@@ -250,8 +251,8 @@ def attend_piece(
 def attend(q: Tensor, keys: Tensor, values: Tensor, real: Tensor) -> Tensor:
     """Attention of one query a head, over pieces of the keys at once so as to fill the GPU."""
     batch, heads, length, dim = keys.shape
-    size = max(256, rows.blocks(length * batch * heads, 2048))
-    reads = q.new_empty(batch, heads, rows.blocks(length, size), dim, dtype=torch.float32)
+    size = max(256, blocks(length * batch * heads, 2048))
+    reads = q.new_empty(batch, heads, blocks(length, size), dim, dtype=torch.float32)
     log_sums = reads.new_empty(reads.shape[:3])
     tensors = q.contiguous(), keys, values, real, reads, log_sums
     rows.launch(attend_piece, log_sums.numel(), *tensors, length, size, heads, dim)

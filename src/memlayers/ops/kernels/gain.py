@@ -9,30 +9,20 @@ from torch.autograd.function import once_differentiable
 from memlayers.ops.backend import Gains
 from memlayers.ops.kernels import gain_scan as portable
 from memlayers.ops.kernels import tiling
-from memlayers.ops.kernels.by_channel import state_gradients, unfold
+from memlayers.ops.kernels.by_channel import state_gradients, throughs, unfold
 from memlayers.ops.kernels.gain_gradients import fold_or_score, gain_gradients
 from memlayers.ops.kernels.gain_noise import add_noise_gradients, gather_noise
 from memlayers.ops.kernels.gain_prepare import gain_prepare
-from memlayers.ops.kernels.launch import (
-    Pack,
-    Tensors,
-    contiguous,
-    opaque,
-    total_of_group,
-)
-from memlayers.ops.kernels.rotation import twist_gradient
+from memlayers.ops.kernels.launch import Tensors, contiguous, needs_gradients, opaque
+from memlayers.ops.kernels.pack import Pack, aligned, like, total_of_group
 from memlayers.ops.kernels.tiling import CHUNK, TABLE_ROWS, Spec
+from memlayers.ops.matrices import symmetric
+
+if tiling.TESTED_TRITON:
+    from memlayers.ops.kernels import gain_hopper
 
 # A piece must be long enough for the filter to forget a wrong start.
 SHORTEST_PIECE = 512
-
-
-def _spec(k: Tensor, log_decay: Tensor | None, obs_var: Tensor) -> Spec:
-    heads, key_heads, key_dim = map(int, (obs_var.shape[2], *k.shape[2:]))
-    diagonal = log_decay is not None and log_decay.dim() == 4
-    return Spec(
-        heads, heads // key_heads, key_dim, key_dim, k.dtype == torch.float32, diagonal, True
-    )
 
 
 def _scan(
@@ -56,17 +46,11 @@ def _scan(
     # A prior is one matrix expanded over the sequences, and is read where it lies.
     initial = initial if initial.stride()[2:] == (spec.key_dim, 1) else initial.contiguous()
     buffers = initial, *initial.stride()[:2], final, borders, stash
-    scans: Any = portable
-    if gluon and spec.key_tiles == 1 and not spec.diagonal:
-        from memlayers.ops.kernels import gain_hopper as scans
+    scans: Any = gain_hopper if gluon and spec.key_tiles == 1 and not spec.diagonal else portable
     parts = {"BACKWARD": backward, "RUN_PIECE": scans.run_piece, "INDICES": scans.indices}
     for attempt in range(3 if cut else 1):
         pack.run(scans.gain_scan, pack.pieces(size), spec, *args, *buffers, attempt, size, **parts)
     return final
-
-
-def _symmetric(matrix: Tensor) -> Tensor:
-    return (matrix + matrix.mT).mul_(0.5).contiguous()
 
 
 @opaque
@@ -80,11 +64,13 @@ def gain_forward(
     return_state: bool,
     training: bool,
 ) -> Tensors:
-    pack, spec = Pack.of(k, cu_seqlens), _spec(k, log_decay, obs_var)
+    pack, spec = Pack.of(k, cu_seqlens), Spec.of(k, obs_var.shape[2], k.shape[3], log_decay, True)
     heads, key_dim, dtype = spec.heads, spec.key_dim, spec.operand_dtype
+    (k,) = aligned(k)
     writes = pack.per_token(heads, key_dim, dtype=dtype)
     remainder = None if spec.float32 else torch.empty_like(writes)
     spread = pack.per_token(heads, dtype=torch.float32)
+    pack.clear_margins(spread)
     solves = pack.per_chunk(heads, CHUNK, CHUNK, dtype=spec.solve_dtype)
     history = pack.per_chunk(heads, key_dim, key_dim, dtype=dtype) if training else None
     table = pack.per_chunk(heads, TABLE_ROWS, CHUNK)
@@ -92,7 +78,7 @@ def gain_forward(
     across = fresh = noise = None
     if spec.diagonal:
         across, fresh = pack.per_chunk(heads, key_dim), pack.per_chunk(heads, key_dim)
-        noise = pack.per_token(heads, key_dim, dtype=torch.float32, cleared=False)
+        noise = pack.per_token(heads, key_dim, dtype=torch.float32)
         pack.run(
             gather_noise,
             pack.pieces(CHUNK),
@@ -105,8 +91,8 @@ def gain_forward(
     else:
         pack.run(gain_prepare, pack.pieces(CHUNK), tiling.whole_rows(spec, 4), *inputs)
     args = k, (log_decay, table, across), (noise, fresh, writes, spread, solves, remainder), history
-    cov = _scan(pack, spec, args, cov, False, pack.suits_gluon(spec, k))
-    final = _symmetric(cov) if return_state else None
+    cov = _scan(pack, spec, args, cov, False, tiling.suits_gluon(spec, k))
+    final = symmetric(cov).contiguous() if return_state else None
     return writes, spread, final, solves, remainder, history, table, across
 
 
@@ -125,34 +111,35 @@ def gain_backward(
     across: Tensor | None,
     dwrites: Tensor,
     dspread: Tensor | None,
+    dstretch: Tensor | None,
     dfinal: Tensor | None,
     needs_dcov: bool,
-    needs_dtwist: bool,
+    twisted: bool,
 ) -> Tensors:
-    pack, spec = Pack.of(k, cu_seqlens), _spec(k, log_decay, obs_var)
-    dobs_var = pack.gradient_of(obs_var)
+    pack, spec = Pack.of(k, cu_seqlens), Spec.of(k, obs_var.shape[2], k.shape[3], log_decay, True)
+    k, dwrites = aligned(k, dwrites)
+    dobs_var = like(obs_var)
     if dfinal is None:
         dcov = table.new_zeros(spec.key_dim, spec.key_dim).expand(
             pack.sequences, spec.heads, -1, -1
         )
     else:
-        dcov = _symmetric(dfinal)
+        dcov = symmetric(dfinal)
     dz, pull, trace, dhistory = map(torch.empty_like, (writes, spread, spread, history))
-    tensors = writes, dwrites, solves, spread, dspread, dz, dobs_var, pull, trace
-    gluon = dspread is None and pack.suits_gluon(spec, k, dwrites)
+    tensors = writes, dwrites, solves, spread, dspread, dz, dobs_var, pull, trace, dstretch
+    gluon = dspread is None and dstretch is not None and tiling.suits_gluon(spec, k)
     dcov = _scan(pack, spec, (k, (log_decay, table, across), tensors, dhistory), dcov, True, gluon)
-    dtwist = twist_gradient(pack, spec, history, dhistory, dcov, sides=2) if needs_dtwist else None
-    dcov = _symmetric(dcov) if needs_dcov else None
+    dcov = symmetric(dcov).contiguous() if needs_dcov else None
 
     chunks, tokens = pack.pieces(CHUNK), (k, writes, dz)
     tiles = tiling.for_products(spec, tiling.gpu_of(k.device))
-    dnoise = pack.gradient_of(process_var)
+    dnoise = like(process_var)
     if spec.diagonal:
         # To save memory, each product overwrites the source of the last, and Λ goes when it can.
         square, inputs = tiling.square(spec), (dz, k, writes, None, log_decay, None)
         folded_dz, folded_k, folded_w, cov_k = (torch.empty_like(writes) for _ in range(4))
         pack.run(fold_or_score, chunks, square, inputs, (folded_dz, folded_k, folded_w, None), None)
-        cov_dz, dcov_w, through = folded_k, folded_dz, pack.per_chunk(spec.heads, spec.key_dim)
+        cov_dz, dcov_w, through = folded_k, folded_dz, throughs(pack, spec, twisted)
         pack.run(
             state_gradients,
             chunks,
@@ -166,44 +153,43 @@ def gain_backward(
 
         k_w, dz_w = (torch.empty_like(solves, dtype=writes.dtype) for _ in range(2))
         pack.run(fold_or_score, chunks, square, inputs, (None,) * 4, (k_w, dz_w))
-        dk = (
-            pack.clear_margins(cov_dz)
-            if k.dtype == cov_dz.dtype
-            else pack.per_token(*dz.shape[2:], dtype=k.dtype)
-        )
+        dk = cov_dz if k.dtype == cov_dz.dtype else torch.empty_like(dz, dtype=k.dtype)
         readers = (dz, cov_k, k_w, None), (k, cov_dz, dz_w, dk)
         writer, pivots = (writes, dcov_w, None), spread + obs_var
-        _, ddecay = unfold(pack, spec, readers, writer, -pivots, log_decay, through, True)
+        ddecay, dtwist = pack.dynamics_gradients(spec, log_decay, twisted)
+        unfold(pack, spec, readers, writer, -pivots, log_decay, through, (ddecay, dtwist), True)
         args = tokens, log_decay, process_var, pull, diagonal, cov_k, (dk, dnoise, ddecay)
         pack.run(add_noise_gradients, chunks, tiling.whole_rows(spec, 1), *args)
     else:
         dk = pack.per_token(spec.heads, spec.key_dim, dtype=k.dtype)
-        ddecay = pack.gradient_of(log_decay)
+        ddecay, dtwist = pack.dynamics_gradients(spec, log_decay, twisted)
         numbers = table, process_var, spread, pull, trace
-        outputs = dk, dnoise, ddecay
+        outputs = dk, dnoise, ddecay, dtwist
         pack.run(gain_gradients, chunks, tiles, tokens, *numbers, history, dhistory, outputs)
+    pack.clear_margins(dk, ddecay, dnoise, dobs_var, dtwist)
     return dtwist, total_of_group(dk, spec.group), ddecay, dnoise, dobs_var, dcov
 
 
 class _GainPass(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, twist: Tensor | None, *args: Any) -> Tensors:
+    def forward(ctx: Any, twist: Tensor | None, return_stretch: bool, *args: Any) -> Tensors:
         writes, spread, final, solves, remainder, *kept = gain_forward(*args)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(solves, *() if remainder is None else (remainder,))
         ctx.save_for_backward(*args[:4], args[5], writes, spread, solves, *kept)
-        return writes, spread, final, solves, remainder
+        stretch = like(spread) if return_stretch and remainder is not None else None
+        return writes, spread, final, solves, remainder, stretch
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *output_gradients: Tensor | None) -> Tensors:
         saved = ctx.saved_tensors
-        dwrites, dspread, dfinal = contiguous(*output_gradients[:3])
+        dwrites, dspread, dfinal, _, _, dstretch = contiguous(*output_gradients)
         if dwrites is None:
             dwrites = torch.zeros_like(saved[5])
-        needs = ctx.needs_input_grad[5], ctx.needs_input_grad[0]
-        gradients = gain_backward(*saved, dwrites, dspread, dfinal, *needs)
-        return *gradients, None, None, None
+        needs = ctx.needs_input_grad[6], ctx.needs_input_grad[0]
+        dtwist, *gradients = gain_backward(*saved, dwrites, dspread, dstretch, dfinal, *needs)
+        return dtwist, None, *gradients, None, None, None
 
 
 def gain_pass(
@@ -216,9 +202,12 @@ def gain_pass(
     twist: Tensor | None,
     cu_seqlens: Tensor | None,
     return_state: bool,
+    return_stretch: bool,
 ) -> Gains:
     """See `Backend.gain_pass`."""
     tensors = *contiguous(k, log_decay, process_var, obs_var), cov, *contiguous(cu_seqlens)
-    training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    training = needs_gradients(twist, *tensors)
     args = *tensors, return_state, training
-    return Gains(*(_GainPass.apply(twist, *args) if training else gain_forward(*args)[:5]))
+    return Gains(
+        *(_GainPass.apply(twist, return_stretch, *args) if training else gain_forward(*args)[:5])
+    )

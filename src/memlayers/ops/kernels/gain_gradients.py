@@ -37,6 +37,7 @@ from memlayers.ops.kernels.tiles import (
     store_keys,
     store_numbers,
 )
+from memlayers.ops.kernels.twist import store_twist_gradient, torque_of, torque_through
 
 
 @kernel
@@ -66,7 +67,7 @@ def gain_gradients(
         prefetch_tokens(dzs, chunk, SPEC.key_dim, SPEC)
     noise, pull = load_numbers(process_var, chunk, SPEC), load_numbers(pulls, chunk, SPEC)
     pivots = load_numbers(spreads, chunk, SPEC) + load_row(table, chunk, OBS_VAR)
-    dk_out, dnoise_out, ddecay_out = outputs
+    dk_out, dnoise_out, ddecay_out, dtwist_out = outputs
     running, total = load_running(table, chunk)
     since, until = tl.exp2(2 * running), tl.exp2(2 * (total - running))
     channels = tl.arange(0, SPEC.key_rows)
@@ -83,6 +84,9 @@ def gain_gradients(
         dz_w, k_w = dot(dz, w, dz_w, SPEC), dot(keys, w, k_w, SPEC)
     decay = between(2 * running)
     removed = -decay * dz_w * pivots[None, :]
+    if dtwist_out is not None:  # the noise has no torque
+        by_dz = operand(lower(removed, -1), SPEC)
+        by_k = operand(lower(-decay * k_w * pivots[None, :], -1), SPEC)
     decay *= dz_k[:, None]
     store_numbers(dnoise_out, chunk, until * trace + tl.sum(decay, 0), SPEC)
     paths = lower(decay * noise[None, :] + removed * k_w, -1)
@@ -96,19 +100,33 @@ def gain_gradients(
     for start in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
         dk = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
         dcov_w = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
+        cov_k = tl.zeros([CHUNK, SPEC.key_tile], tl.float32)
         both = tl.zeros([SPEC.key_tile, SPEC.key_tile], tl.float32)
         for row in range(0, SPEC.key_dim, SPEC.key_tile):
             cov = load_matrix(history, chunk.entry, row, start, SPEC)
             dk = dot(load_keys(dzs, chunk, row, SPEC), cov, dk, SPEC)
-            if ddecay_out is not None:
+            if dtwist_out is not None:
+                cov_k = dot(load_keys(k, chunk, row, SPEC, SPEC.group), cov, cov_k, SPEC)
+            if ddecay_out is not None or dtwist_out is not None:
                 dcov = load_matrix(dhistory, chunk.entry, row, start, SPEC)
                 dcov_w = dot(load_keys(writes, chunk, row, SPEC), dcov, dcov_w, SPEC)
                 both = add_products(both, cov, dcov, SPEC)
         through += diagonal_of(both)
+        at_end = torque_through(both) * (2 * tl.exp2(2 * total))
         w = load_keys(writes, chunk, start, SPEC)
         dk *= since[:, None]
         flow += tl.sum(dk * load_keys(k, chunk, start, SPEC, SPEC.group), 1)
         spent += tl.sum(dcov_w * w, 1)
+        if dtwist_out is not None:
+            dw = dcov_w * (-2 * until * pivots)[:, None]
+            at_end += tl.sum(torque_of(w, dw), 0)
+            dz = load_keys(dzs, chunk, start, SPEC)
+            torque = torque_of(dz, dot(by_k, w, cov_k * since[:, None], SPEC))
+            dw = dot(tl.trans(by_k), dz, dw, SPEC)
+            keys = load_keys(k, chunk, start, SPEC, SPEC.group)
+            torque += torque_of(w, dot(tl.trans(by_dz), keys, dw, SPEC))
+            torque += torque_of(keys, dot(by_dz, w, dk, SPEC))
+            store_twist_gradient(dtwist_out, chunk, start, torque, at_end, SPEC)
         dk += gathered * load_keys(dzs, chunk, start, SPEC)
         store_keys(dk_out, chunk, start, dot(removed, w, dk, SPEC), SPEC)
     if ddecay_out is not None:

@@ -18,6 +18,7 @@ from memlayers.ops.kernels import gain_scan as portable
 from memlayers.ops.kernels.chunks import CHUNK, Chunk, Piece, chunk_ahead, chunk_of
 from memlayers.ops.kernels.decay import RUNNING
 from memlayers.ops.kernels.gain_prepare import GATHERED, LEAST_SPREAD, OBS_VAR
+from memlayers.ops.kernels.gain_steps import missing_along
 from memlayers.ops.kernels.gluon_tiles import (
     OPERAND,
     VECTOR,
@@ -33,13 +34,17 @@ from memlayers.ops.kernels.gluon_tiles import (
     last_of,
     left,
     matrix_at,
+    numbers_at,
+    panels_of,
     product,
     shared,
     shared_parts,
+    side_by_side,
     start,
     store_matrix,
     store_turned,
     turned,
+    widened,
 )
 from memlayers.ops.kernels.products import two_parts
 from memlayers.ops.kernels.tiles import SIZES, TABLE_ROWS
@@ -56,17 +61,9 @@ def indices() -> tensor:
 
 
 @gluon.jit
-def numbers_at(x: tensor, chunk: Chunk, SPEC: constexpr) -> tuple[tensor, tensor]:
-    rows = gl.arange(0, CHUNK, gl.BlockedLayout([1], [32], [SPEC.warps], [0]))
-    return x + (chunk.token * SPEC.heads + chunk.head) + rows * SPEC.heads, rows < chunk.left
-
-
-@gluon.jit
 def store_numbers(x: tensor, chunk: Chunk, numbers: tensor, SPEC: constexpr) -> None:
-    rows = gl.arange(0, CHUNK, numbers.type.layout)
-    gl.store(
-        x + (chunk.token * SPEC.heads + chunk.head) + rows * SPEC.heads, numbers, rows < chunk.left
-    )
+    at, mask = numbers_at(x, chunk, SPEC, CHUNK, constexpr(numbers.type.layout))
+    gl.store(at, numbers, mask)
 
 
 @gluon.jit
@@ -87,7 +84,9 @@ def copy_chunk(
         copy_in(buffers[2].index(stage), keys_at(tensors[0], chunk, SPEC))
         copy_in(buffers[3].index(stage), keys_at(tensors[1], chunk, SPEC))
         copy_square(buffers[4].index(stage), tensors[2], chunk)
-        copy_in(buffers[5].index(stage), numbers_at(tensors[3], chunk, SPEC))
+        FLAT: constexpr = gl.BlockedLayout([1], [32], [SPEC.warps], [0])
+        copy_in(buffers[5].index(stage), numbers_at(tensors[3], chunk, SPEC, CHUNK, FLAT))
+        copy_in(buffers[6].index(stage), numbers_at(tensors[9], chunk, SPEC, CHUNK, FLAT))
     async_copy.commit_group()
 
 
@@ -95,21 +94,6 @@ def copy_chunk(
 def either_way(table: tensor, LAYOUT: constexpr) -> tensor:
     """Φ and its transpose in one symmetric tile."""
     return gl.exp2(-gl.abs(by_row(table, RUNNING, LAYOUT) - by_column(table, RUNNING, LAYOUT)))
-
-
-@gluon.jit
-def panels_of(x: tensor) -> tl.tuple:
-    if x.shape[1] == PANEL:
-        return (x,)
-    else:
-        halves = gl.permute(gl.reshape(x, [CHUNK, 2, x.shape[1] // 2]), 0, 2, 1)
-        first, second = gl.split(halves)
-        return panels_of(first) + panels_of(second)
-
-
-@gluon.jit
-def side_by_side(first: tensor, second: tensor) -> tensor:
-    return gl.reshape(gl.permute(gl.join(first, second), 0, 2, 1), [CHUNK, 2 * first.shape[1]])
 
 
 @gluon.jit
@@ -299,7 +283,7 @@ def step_backward(
     chunk: Chunk,
     SPEC: constexpr,
 ) -> tensor:
-    keys, table, w, dw, solves, spread = buffers
+    keys, table, w, dw, solves, spread, exact = buffers
     dz_out, dobs_var_out, pull_out, trace_out = tensors[5], tensors[6], tensors[7], tensors[8]
     WIDE: constexpr = dcov.type.layout
     TALL: constexpr = product(SPEC.warps, CHUNK)
@@ -316,11 +300,18 @@ def step_backward(
     store_matrix(history_out + chunk.entry * (SPEC.key_dim * SPEC.key_dim), rounded, SPEC.key_dim)
     until = gl.exp2(2 * (last_of(table, RUNNING, TALL) - by_column(table, RUNNING, TALL)))
     precision = 1.0 / (by_column(spread, 0, TALL) + by_column(table, OBS_VAR, TALL))
-    du = shared(turned(dw).load(TALL) * precision - 2 * until * finish(du, operands))
+    flat = widened(w.load(FLAT))
+    along, length = gl.sum(flat * widened(dw.load(FLAT)), 1), gl.sum(flat * flat, 1)
+    missing = missing_along(exact.load(gl.SliceLayout(1, FLAT)), along, length)
+    numbers = gl.reshape(gl.permute(gl.join(missing, along + missing * length), 1, 0), [2 * CHUNK])
+    numbers = gl.allocate_shared_memory(gl.float32, numbers.shape, VECTOR, numbers)
+    whole = widened(turned(dw).load(TALL)) + by_column(numbers, 0, TALL) * widened(
+        turned(w).load(TALL)
+    )
+    du = shared(whole * precision - 2 * until * finish(du, operands))
 
     scores = start(square, (turned(du),), (turned(w),))
-    along = gl.sum(w.load(FLAT).to(gl.float32) * dw.load(FLAT).to(gl.float32), 1)
-    along = gl.convert_layout(along, gl.SliceLayout(1, TALL))[:, None]
+    along = by_row(numbers, 1, TALL)
     within = either_way(table, TALL)
     solve = solves.load(TALL).to(gl.float32)
     solve, decayed_solve = shared(solve), shared(solve * within)
@@ -374,6 +365,7 @@ def run_piece(
             gl.allocate_shared_memory(gl.bfloat16, [2, CHUNK, TILE], OPERAND),
             gl.allocate_shared_memory(gl.bfloat16, [2, CHUNK, TILE], OPERAND),
             gl.allocate_shared_memory(gl.float16, [2, CHUNK, CHUNK], OPERAND),
+            gl.allocate_shared_memory(gl.float32, [2, CHUNK], VECTOR),
             gl.allocate_shared_memory(gl.float32, [2, CHUNK], VECTOR),
         )
     first = chunk_ahead(piece, chunks - 1 if BACKWARD else chunks * 0, SPEC)

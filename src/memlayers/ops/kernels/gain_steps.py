@@ -130,7 +130,7 @@ def matrix_times_tokens(
         tokens = load_channels(x, chunk, column, SPEC, 1 if BACKWARD else SPEC.group)
         tile = held if SPEC.key_tiles == 1 else load_matrix(working, 0, row, column, SPEC)
         tokens = inner(tokens, border_decay(decays, chunk, column, SPEC, BACKWARD), SPEC)
-        total = dot(tile, tokens, total, SPEC, SPLIT=not BACKWARD)
+        total = dot(operand(tile, SPEC) if BACKWARD else tile, tokens, total, SPEC, SPLIT=True)
         if history_out is not None:
             store_matrix(history_out, chunk.entry, row, column, operand(tile, SPEC), SPEC)
     return outer(total, border_decay(decays, chunk, row, SPEC, BACKWARD), SPEC)
@@ -215,6 +215,13 @@ def step_forward(
 
 
 @triton.jit
+def missing_along(exact: tensor, along: tensor, square: tensor) -> tensor:
+    """The multiple of w that brings w · dw to its `exact` value; see `Gains.stretch`. For a very
+    short w, that value is itself lost in rounding."""
+    return tl.where(square > 1e-6, (exact - along) / tl.maximum(square, 1e-6), 0.0)
+
+
+@triton.jit
 def step_backward(
     held: tensor,
     working: tensor,
@@ -232,7 +239,9 @@ def step_backward(
     from before dz is rounded. `pull` is the weight of −w in dk.
     """
     log_decay, table, _ = decays
-    writes, dwrites, solves, spreads, dspreads, dz_out, dobs_var_out, pull_out, trace_out = tensors
+    writes, dwrites, solves, spreads, dspreads, dz_out, dobs_var_out, pull_out, trace_out, exact = (
+        tensors
+    )
     zero = tl.zeros([SPEC.key_tile, CHUNK], tl.float32)
     variance = load_row(table, chunk, OBS_VAR)
     pivots = load_numbers(spreads, chunk, SPEC) + variance
@@ -241,10 +250,18 @@ def step_backward(
 
     du = zero
     scores = tl.zeros([CHUNK, CHUNK], tl.float32)
-    along = tl.zeros([CHUNK], tl.float32)
+    along, square = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
+    for row in range(0, SPEC.key_dim, SPEC.key_tile):
+        w = load_keys(writes, chunk, row, SPEC).to(tl.float32)
+        along += tl.sum(w * load_keys(dwrites, chunk, row, SPEC), 1)
+        square += tl.sum(w * w, 1)
+    if exact is not None:
+        missing = missing_along(load_numbers(exact, chunk, SPEC), along, square)
+        along += missing * square
     for row in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):
         w, dw = load_keys(writes, chunk, row, SPEC), load_keys(dwrites, chunk, row, SPEC)
-        along += tl.sum(w.to(tl.float32) * dw.to(tl.float32), 1)
+        if exact is not None:
+            dw += missing[:, None] * w
         du = matrix_times_tokens(
             (held, working), history_out, writes, decays, chunk, row, SPEC, True
         )

@@ -1,147 +1,143 @@
-"""Launching kernels over a batch or a pack, and showing them to `torch.compile`."""
+"""Compiling and starting kernels, and showing them to `torch.compile`.
+
+A layer's kernels are short enough for the host to be the limit, so a launch that has been seen
+before goes straight to the compiled kernel.
+"""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import torch
-import triton.language as tl
+import triton
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from triton.language import constexpr, tensor
+from torch.utils._pytree import tree_leaves
 
-from memlayers.ops.kernels import tiling
-from memlayers.ops.kernels.chunks import load_border
-from memlayers.ops.kernels.tiles import kernel
-from memlayers.ops.kernels.tiling import CHUNK, Spec
+from memlayers.ops.kernels.tiling import TESTED_TRITON
 
 Tensors = tuple[Tensor | None, ...]
+Starter = Callable[[int, list[Any]], None]
+
+_INTERPRETED = triton.knobs.runtime.interpret
+_compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, 12), "memlayers-compile")
+_compiling: dict[tuple[Any, ...], Future[Any]] = {}
+_starters: dict[tuple[Any, ...], Starter | None] = {}
+_size_places: dict[int, list[int]] = {}
+_only_compile = ContextVar("only_compile", default=False)
 
 
-@functools.cache
-class _constants:  # noqa: N801
-    """A `Spec` as kernels see it, with every number a constexpr. There is one for each `Spec`."""
+def launch(function: Any, programs: int, *args: Any, **constants: Any) -> bool:
+    """Run a kernel on its tensors' device. Returns whether this form of it is new.
 
-    def __init__(self, spec: Spec) -> None:
-        self._name = repr(spec)
-        for name in dir(spec):
-            if isinstance(value := getattr(spec, name), int):
-                setattr(self, name, constexpr(value))
-
-    def __repr__(self) -> str:  # Triton's key for its cache on disk
-        return self._name
-
-
-class Pack(NamedTuple):
-    """The sequences of a call. A batch is a pack with no `cu_seqlens`."""
-
-    cu_seqlens: Tensor | None
-    sequences: int
-    length: int  # of each sequence in a batch; of all together in a pack
-    like: Tensor  # any [B, T, ...] tensor of the call
-
-    @staticmethod
-    def of(x: Tensor, cu_seqlens: Tensor | None) -> "Pack":
-        sequences = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        return Pack(cu_seqlens, sequences, x.shape[1], x)
-
-    @property
-    def tokens(self) -> int:
-        return self.like.shape[0] * self.length
-
-    @property
-    def traced(self) -> bool:
-        """Whether the compiler is only asking for the outputs' shapes."""
-        return isinstance(self.like, FakeTensor)
-
-    def pieces(self, size: int) -> int:
-        """How many numbers `chunks.find_piece` may give to pieces of this size."""
-        if self.cu_seqlens is None:
-            return self.sequences * ((self.length + size - 1) // size if self.length else 1)
-        return self.length // size + self.sequences
-
-    def piece_size(self, programs: int, capacity: int, shortest: int) -> int:
-        """Where to cut sequences that take `programs` programs each, to keep `capacity` busy.
-
-        Cutting doubles the work, so it pays only for sequences well above an even share.
-        """
-        share = max(-(-self.tokens * programs // capacity), shortest)
-        if self.sequences * programs * 3 > capacity:
-            share *= 3 if self.cu_seqlens is None else 2
-        size = share if self.length > 2 * share else self.length + 1
-        return -(-size // CHUNK) * CHUNK
-
-    def suits_gluon(self, spec: Spec, *tokens: Tensor | None) -> bool:
-        """Whether the kernels in Gluon can copy these token tensors, in blocks of 16 bytes."""
-        return (
-            tiling.GLUON_TESTED
-            and tiling.gpu_of(self.like.device).hopper
-            and not self.traced
-            and spec.key_dim % 16 == spec.value_dim % 16 == 0
-            and all(
-                x.dtype == torch.bfloat16 and x.data_ptr() % 16 == 0
-                for x in tokens
-                if x is not None
-            )
-        )
-
-    def per_chunk(self, heads: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.like.new_empty((self.pieces(CHUNK), heads, *shape), dtype=dtype)
-
-    def per_sequence(self, *shape: int) -> Tensor:
-        return self.like.new_empty((self.sequences, *shape), dtype=torch.float32)
-
-    def per_token(self, *shape: int, dtype: torch.dtype, cleared: bool = True) -> Tensor:
-        """A buffer for kernels to fill. If `cleared`, it is zero where no sequence lies."""
-        out = self.like.new_empty((*self.like.shape[:2], *shape), dtype=dtype)
-        return self.clear_margins(out) if cleared else out
-
-    def clear_margins(self, x: Tensor) -> Tensor:
-        if self.cu_seqlens is not None and not self.traced and x.numel():
-            with torch.cuda.device_of(x):
-                _clear_margins[(64 if x.is_cuda else 1,)](x, *self[:3], x.numel() // self.length)
-        return x
-
-    def gradient_of(self, x: Tensor | None) -> Tensor | None:
-        return None if x is None else self.per_token(*x.shape[2:], dtype=x.dtype)
-
-    def run(self, function: Any, programs: int, spec: Spec, *args: Any, **flags: Any) -> None:
-        """Launch `programs` programs for each head. With none, the kernel is only compiled."""
-        if self.traced:
-            return
-        with torch.cuda.device_of(self.like):
-            function[(programs * spec.heads,)](
-                *args,
-                *self[:3],
-                _constants(spec),
-                num_warps=spec.warps,
-                num_stages=spec.stages,
-                maxnreg=spec.registers,
-                **flags,
-            )
+    Only compile-time constants and Triton's options may be given by name.
+    """
+    if _INTERPRETED:
+        if not _only_compile.get():
+            function[(programs,)](*args, **constants)
+        return False
+    kinds, values = _describe(args)
+    for index in _sizes(function):
+        kinds[index] = args[index] >> 31  # only its width matters
+    key = id(function), *kinds, *constants.items()
+    new = key not in _starters
+    if _only_compile.get():
+        if new and key not in _compiling:
+            _ = function.cache_key  # here, since it depends on the order in which it is asked for
+            _compiling[key] = _compilers.submit(_compile, function, args, constants)
+        return new
+    if new:
+        begun = _compiling.pop(key, None)
+        kernel = begun.result() if begun else _compile(function, args, constants)
+        _starters[key] = _starter(kernel, _device_of(args), len(function.params) - len(args))
+    if start := _starters[key]:
+        start(programs, values)
+    else:
+        with torch.cuda.device(_device_of(args)):
+            function[(programs,)](*args, **constants)
+    return new
 
 
-@kernel
-def _clear_margins(
-    x: tensor, cu_seqlens: tensor, sequences: tensor, length: tensor, width: tensor
-) -> None:
-    """Zero the tokens before the first sequence and after the last."""
-    BLOCK: constexpr = 4096
-    before = load_border(cu_seqlens, 0, length).to(tl.int64) * width
-    used = load_border(cu_seqlens, sequences, length).to(tl.int64) * width - before
-    margins = length.to(tl.int64) * width - used
-    for start in range(tl.program_id(0).to(tl.int64) * BLOCK, margins, tl.num_programs(0) * BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        tl.store(x + tl.where(at < before, at, at + used), 0.0, at < margins)
+@contextmanager
+def compiling_ahead() -> Iterator[None]:
+    """Launches run nothing, and their kernels compile side by side in the background."""
+    token = _only_compile.set(True)
+    try:
+        yield
+    finally:
+        _only_compile.reset(token)
+
+
+def _describe(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+    """All that a compiled kernel may assume about each argument; and what the kernel is given."""
+    kinds: list[Any] = []
+    values: list[Any] = []
+    for x in args:
+        if isinstance(x, Tensor):
+            address = x.data_ptr()
+            kinds.append((x.dtype, x.get_device(), address & 15 == 0))
+            values.append(address)
+        elif type(x) is tuple:
+            inner = _describe(x)
+            kinds.append(tuple(inner[0]))
+            values.append(tuple(inner[1]))
+        else:
+            kinds.append(x)
+            values.append(x)
+    return kinds, values
+
+
+def _sizes(function: Any) -> list[int]:
+    """Where a kernel has the arguments that it is not specialised for."""
+    if id(function) not in _size_places:  # a kernel's own hash is slow
+        _size_places[id(function)] = [x.num for x in function.params if x.do_not_specialize]
+    return _size_places[id(function)]
+
+
+def _device_of(args: tuple[Any, ...]) -> int:
+    tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+    devices = {str(x.device) for x in tensors}
+    if len(devices) > 1:
+        raise ValueError(f"inputs and weights must be on one device, but are on {sorted(devices)}")
+    return tensors[0].get_device()
+
+
+def _compile(function: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+    with torch.cuda.device(_device_of(args)):
+        return function.warmup(*args, grid=(1,), **constants)
+
+
+def _starter(kernel: Any, device: int, named: int) -> Starter | None:
+    """Load a kernel, and return the short way to run it, on a release that has been tested.
+
+    Never call this in the background: two threads that load at once can get each other's launcher.
+    """
+    if not TESTED_TRITON:
+        return None
+    with torch.cuda.device(device):
+        run, stream_of = kernel.run, triton.runtime.driver.active.get_current_stream
+    handles = kernel.function, kernel.packed_metadata, None, None, None
+    unread = (None,) * named
+
+    def start(programs: int, values: list[Any]) -> None:
+        if torch.cuda.current_device() == device:
+            run(programs, 1, 1, stream_of(device), *handles, *values, *unread)
+        else:
+            with torch.cuda.device(device):
+                start(programs, values)
+
+    return start
 
 
 def contiguous(*tensors: Tensor | None) -> tuple[Any, ...]:
     return tuple(None if x is None else x.contiguous() for x in tensors)
 
 
-def total_of_group(gradient: Tensor, group: int) -> Tensor:
-    """Add up the gradients of the heads that share a head of q or k."""
-    return gradient if group == 1 else gradient.unflatten(2, (-1, group)).sum(3)
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def opaque(function: Callable[..., Tensors]) -> Callable[..., tuple[Any, ...]]:

@@ -11,6 +11,7 @@ from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import rows
 from memlayers.ops.kernels.launch import Tensors, opaque
+from memlayers.ops.kernels.tiling import blocks
 
 BLOCK = constexpr(4096)
 
@@ -52,17 +53,17 @@ def log_sum_exp(logits: Tensor) -> Tensors:
 @opaque
 def loss_backward(logits: Tensor, targets: Tensor, log_sums: Tensor, dloss: Tensor) -> Tensors:
     out, (length, width) = torch.empty_like(logits), logits.shape
-    programs = length * rows.blocks(width, BLOCK.value)
+    programs = length * blocks(width, BLOCK.value)
     rows.launch(softmax_errors, programs, logits, targets, log_sums, dloss, out, width)
     return (out,)
 
 
 class TotalCrossEntropy(torch.autograd.Function):
-    """The sum over contiguous [tokens, vocabulary] logits. Targets of −100 are ignored."""
+    """The sum over contiguous [tokens, vocabulary] logits. `ignored` is a negative target."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        (log_sums,), counted = log_sum_exp(logits), targets != -100
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, ignored: int) -> Tensor:
+        (log_sums,), counted = log_sum_exp(logits), targets != ignored
         ctx.save_for_backward(logits, targets, log_sums)
         # The gather also refuses a target outside the vocabulary.
         chosen = logits.gather(1, (targets * counted)[:, None]).squeeze(1)
@@ -71,4 +72,4 @@ class TotalCrossEntropy(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dloss: Tensor) -> Tensors:
-        return *loss_backward(*ctx.saved_tensors, dloss), None
+        return *loss_backward(*ctx.saved_tensors, dloss), None, None

@@ -25,6 +25,7 @@ from memlayers.ops.kernels.tiles import (
     store_keys,
     store_numbers,
 )
+from memlayers.ops.kernels.twist import store_twist_gradient, torque_of, torque_through
 
 
 @kernel
@@ -51,13 +52,15 @@ def mean_gradients(
         prefetch_tokens(inputs[2], chunk, SPEC.key_dim, SPEC)
     q, k, writes, strength, log_decay = inputs
     dy, dv, errors = values
-    dq_out, dk_out, dwrites_out, dstrength_out, ddecay_out = outputs
+    dq_out, dk_out, dwrites_out, dstrength_out, ddecay_out, dtwist_out, dstretch_out = outputs
     running, total = load_running(table, chunk)
     weight = load_numbers(strength, chunk, SPEC, 1.0)
 
     # Paths from token to token. A token's path to itself passes no decay: left in the decay's
     # gradient, its rounding would swamp a strong decay.
     dscores, doverlap = pair_gradients(values, chunk, SPEC)
+    if dstretch_out is not None:
+        store_numbers(dstretch_out, chunk, -diagonal_of(doverlap), SPEC)
     scores = tl.zeros([CHUNK, CHUNK], tl.float32)
     overlap = tl.zeros([CHUNK, CHUNK], tl.float32)
     if strength is not None or log_decay is not None:
@@ -99,6 +102,7 @@ def mean_gradients(
                 dk = dot(load_values(dv, chunk, row, SPEC), state, dk, SPEC)
             both = add_products(both, state, dstate, SPEC)
         through += diagonal_of(both)
+        at_end = torque_through(both) * tl.exp2(total)
         queries = load_keys(q, chunk, start, SPEC, SPEC.group)
         keys = load_keys(k, chunk, start, SPEC, SPEC.group)
         w = keys if writes is None else load_keys(writes, chunk, start, SPEC)
@@ -109,15 +113,23 @@ def mean_gradients(
         dsent += tl.sum(dw * w, 1) * until
         dw *= (until * weight)[:, None]
         dk *= -since[:, None]
+        if dtwist_out is not None:
+            at_end += tl.sum(torque_of(w, dw), 0)
+        dq = dot(dscores, w, dq * since[:, None], SPEC)
+        store_keys(dq_out, chunk, start, dq, SPEC)
+        torque = torque_of(queries, dq)
         if SPEC.erase and writes is None:
             dw = dot(doverlap, w, dw + dk, SPEC)
         elif SPEC.erase:
-            store_keys(dk_out, chunk, start, dot(doverlap, w, dk, SPEC), SPEC)
-        store_keys(dq_out, chunk, start, dot(dscores, w, dq * since[:, None], SPEC), SPEC)
+            dk = dot(doverlap, w, dk, SPEC)
+            store_keys(dk_out, chunk, start, dk, SPEC)
+            torque += torque_of(keys, dk)
         dw = dot(tl.trans(dscores), queries, dw, SPEC)
         if SPEC.erase:
             dw = dot(tl.trans(doverlap), keys, dw, SPEC)
         store_keys(dwrites_out, chunk, start, dw, SPEC)
+        if dtwist_out is not None:
+            store_twist_gradient(dtwist_out, chunk, start, torque + torque_of(w, dw), at_end, SPEC)
 
     if strength is not None:
         store_numbers(dstrength_out, chunk, dstrength + dsent, SPEC)

@@ -12,12 +12,19 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from memlayers.ops.kernels.chunks import CHUNK, Chunk, chunk_ahead, find_piece
+from memlayers.ops.kernels.chunks import (
+    CHUNK,
+    Chunk,
+    Piece,
+    chunk_ahead,
+    chunk_of,
+    find_piece,
+    find_record,
+)
 from memlayers.ops.kernels.gluon_tiles import (
     OPERAND,
     VECTOR,
     by_column,
-    coalesced,
     copy_in,
     copy_square,
     copy_table,
@@ -26,12 +33,15 @@ from memlayers.ops.kernels.gluon_tiles import (
     keys_at,
     last_of,
     left,
+    packed,
     product,
     shared,
     start,
     store_turned,
+    tile_at,
     tokens_at,
     turned,
+    widened,
 )
 from memlayers.ops.kernels.mean_prepare import READ, WRITE
 from memlayers.ops.kernels.products import two_parts
@@ -47,16 +57,10 @@ def values_at(x: tensor, chunk: Chunk, row: tensor, SPEC: constexpr) -> tuple[te
 
 @gluon.jit
 def refill(
-    buffers: tl.tuple,
-    stage: tensor,
-    sources: tl.tuple,
-    chunk: Chunk,
-    row: tensor,
-    SPEC: constexpr,
-    BACKWARD: constexpr,
-    PHASE: constexpr,
+    copies: tl.tuple, row: tensor, SPEC: constexpr, BACKWARD: constexpr, PHASE: constexpr
 ) -> None:
     """Start copying in what one phase reads. Keys that are also w take turns in two buffers."""
+    buffers, stage, sources, chunk = copies
     queries, keys, w, values, squares, table, w_low = buffers
     q, k, writes, scores, solves, scales, remainder, source = sources
     GROUP: constexpr = 1 if SPEC.diagonal else SPEC.group
@@ -102,36 +106,168 @@ def decayed(state: tensor, table: tensor, SPEC: constexpr) -> tensor:
 def fit_rows(x: tensor) -> tuple[tensor, tensor]:
     """`triangular.fit_rows`."""
     largest = gl.maximum(gl.max(gl.abs(x), 1), 1e-30)[:, None]
-    return left(x * (1.0 / largest), NARROW, gl.float16), largest
+    return left(packed(x * (1.0 / largest), gl.float16), NARROW, gl.float16), largest
 
 
 @gluon.jit
-def record(history_out: tensor, state: tensor, chunk: Chunk, row: tensor, SPEC: constexpr) -> None:
+def record(
+    history_out: tensor, state: tensor, where: tl.tuple, row: tensor, SPEC: constexpr
+) -> None:
     """Store the state from shared memory, a few rows at a time to spare registers."""
     if history_out is not None:
-        LAYOUT: constexpr = coalesced(4, SPEC.key_tile)
-        rows, columns = grid(16, SPEC.key_tile, LAYOUT)
-        first = history_out + (chunk.entry * SPEC.value_dim + row) * SPEC.key_dim
+        first = history_out + (where[0] * SPEC.value_dim + row) * SPEC.key_dim
+        height = gl.where(where[1], SPEC.value_dim - row, 0)
         for top in gl.static_range(0, SPEC.value_tile, 16):
-            mask = (rows < SPEC.value_dim - row - top) & (columns < SPEC.key_dim)
-            gl.store(
-                first + ((rows + top) * SPEC.key_dim + columns),
-                state.slice(top, 16).load(LAYOUT),
-                mask,
+            at, mask = tile_at(
+                first + top * SPEC.key_dim,
+                height - top,
+                SPEC.key_dim,
+                SPEC.key_dim,
+                16,
+                SPEC.key_tile,
             )
+            gl.store(at, state.slice(top, 16).load(at.type.layout), mask)
+
+
+@gluon.jit
+def step(
+    state: tensor,
+    ready: tl.tuple,
+    copies: tl.tuple,
+    outputs: tl.tuple,
+    where: tl.tuple,
+    chunk: Chunk,
+    row: tensor,
+    SPEC: constexpr,
+    BACKWARD: constexpr,
+    COPYING: constexpr,
+) -> tensor:
+    """Take the state through one chunk. `copies` is for `refill`, if these warps are COPYING.
+
+    `ready` ends with what rounding took off w, if there is any.
+    """
+    queries, k, w, values, scores, solve, table = ready[:7]
+    out, errors_out, history_out, _ = outputs
+    WIDE: constexpr = product(4, SPEC.key_tile)
+    zero = gl.zeros([SPEC.value_tile, CHUNK], gl.float32, NARROW)
+
+    rounded = shared(state)
+    if COPYING:
+        async_copy.wait_group(2)
+    result = start(zero, (rounded,), (turned(w if BACKWARD else k if SPEC.erase else queries),))
+    record(history_out, rounded, where, row, SPEC)
+    result = finish(result, (rounded,))
+    if COPYING:
+        async_copy.wait_group(1)
+    if not BACKWARD:
+        errors = turned(values).load(NARROW)
+        if SPEC.erase:
+            # One float32 tile at a time: beside a state of 256 keys, two would spill.
+            errors = widened(errors) - scaled(result, table, READ, SPEC)
+            if SPEC.key_tile < 256:
+                result = start(zero, (rounded,), (turned(queries),))
+            fitted, largest = fit_rows(errors)
+            errors = packed(errors)
+            if SPEC.key_tile == 256:
+                result = start(zero, (rounded,), (turned(queries),))
+            result = finish(result, (rounded,))
+    if COPYING:
+        refill(copies, row, SPEC, BACKWARD, 0)
+
+    if BACKWARD:
+        result = scaled(result, table, WRITE, SPEC)
+        if SPEC.erase:
+            fitted, largest = fit_rows(result)
+            result = finish(start(zero, (fitted,), (solve,)), (fitted,)) * largest
+        result = finish(start(result, (turned(values),), (scores,), False), (values,))
+        lefts = (left(scaled(widened(turned(values).load(NARROW)), table, READ, SPEC), WIDE),)
+        rights = (queries,)
+        if SPEC.erase:
+            lefts, rights = lefts + (left(scaled(-result, table, READ, SPEC), WIDE),), (queries, k)
+    else:
+        lefts = (left(errors, NARROW),)
+        result = start(scaled(result, table, READ, SPEC), lefts, (turned(scores),), False)
+        result = packed(finish(result, lefts))
+        if SPEC.erase:
+            errors = finish(start(zero, (fitted,), (turned(solve),)), (fitted,)) * largest
+            high, low = two_parts(scaled(errors, table, WRITE, SPEC))
+            lefts, rights = (left(low, WIDE), left(high, WIDE)), (w, w)
+            if len(ready) == 8:
+                lefts, rights = lefts + (lefts[1],), rights + (ready[7],)  # type: ignore[misc]
+            if errors_out is not None:
+                errors = packed(errors)
+        else:
+            lefts, rights = (left(scaled(widened(errors), table, WRITE, SPEC), WIDE),), (w,)
+    state = decayed(state, table, SPEC)
+    if COPYING:
+        refill(copies, row, SPEC, BACKWARD, 1)
+        async_copy.wait_group(2)
+
+    pending = start(state, lefts, rights, False)
+    store_turned(values_at(out, chunk, row, SPEC), result)
+    if errors_out is not None:
+        store_turned(values_at(errors_out, chunk, row, SPEC), errors)
+    state = finish(pending, lefts)
+    if COPYING:
+        refill(copies, row, SPEC, BACKWARD, 2)
+    return state
+
+
+@gluon.jit
+def public_at(x: tensor, piece: Piece, row: tensor, SPEC: constexpr) -> tuple[tensor, tensor]:
+    """`mean_scan.public_tile`."""
+    rows, columns = grid(SPEC.value_tile, SPEC.key_tile, product(4, SPEC.key_tile))
+    first = x + (piece.sequence * SPEC.heads + piece.head) * (SPEC.key_dim * SPEC.value_dim) + row
+    inside = (row + rows < SPEC.value_dim) & (columns < SPEC.key_dim)
+    return first + (columns * SPEC.value_dim + rows), inside
+
+
+@gluon.jit
+def first_state(
+    starts: tl.tuple,
+    piece: Piece,
+    piece_size: tensor,
+    row: tensor,
+    SPEC: constexpr,
+    BACKWARD: constexpr,
+    BORDER_ROWS: constexpr,
+) -> tensor:
+    """`starts` holds the sequences' own states, if any, and those at the borders of pieces."""
+    initial, borders = starts
+    WIDE: constexpr = product(4, SPEC.key_tile)
+    state = gl.zeros([SPEC.value_tile, SPEC.key_tile], gl.float32, WIDE)
+    if piece.left > piece_size if BACKWARD else piece.index > 0:
+        rows, columns = grid(SPEC.value_tile, SPEC.key_tile, WIDE)
+        border = (piece.token // piece_size + BACKWARD) * SPEC.heads + piece.head
+        at = borders + (border * BORDER_ROWS + row) * SPEC.key_dim + (rows * SPEC.key_dim + columns)
+        state = gl.load(at, (row + rows < SPEC.value_dim) & (columns < SPEC.key_dim), 0.0)
+    elif initial is not None:
+        at, mask = public_at(initial, piece, row, SPEC)
+        state = gl.load(at, mask, 0.0).to(gl.float32)
+    return state
+
+
+@gluon.jit
+def keep_last_state(
+    out: tensor,
+    state: tensor,
+    piece: Piece,
+    piece_size: tensor,
+    row: tensor,
+    SPEC: constexpr,
+    BACKWARD: constexpr,
+) -> None:
+    if out is not None:
+        at, mask = public_at(out, piece, row, SPEC)
+        gl.store(at, state, mask & (piece.index == 0 if BACKWARD else piece.left <= piece_size))
 
 
 @gluon.jit(do_not_specialize=SIZES)
 def mean_scan(
     prepared: tl.tuple,
     source: tensor,
-    derrors: tensor,
-    initial: tensor,
-    borders: tensor,
-    out: tensor,
-    errors_out: tensor,
-    history_out: tensor,
-    final_out: tensor,
+    starts: tl.tuple,
+    outputs: tl.tuple,
     piece_size: tensor,
     cu_seqlens: tensor,
     sequences: tensor,
@@ -140,16 +276,12 @@ def mean_scan(
     BACKWARD: constexpr,
     BORDER_ROWS: constexpr,
 ) -> None:
-    WIDE: constexpr = product(4, SPEC.key_tile)
     KEYS_WRITE: constexpr = SPEC.erase and prepared[2] is None
+    program = gl.program_id(0) // SPEC.value_tiles
     row = gl.program_id(0) % SPEC.value_tiles * SPEC.value_tile
-    piece = find_piece(
-        gl.program_id(0) // SPEC.value_tiles, piece_size, cu_seqlens, sequences, length, SPEC
-    )
+    piece = find_piece(program, piece_size, cu_seqlens, sequences, length, SPEC)
     if piece.left < 0:
         return
-    begins, ends = piece.index == 0, piece.left <= piece_size
-    first, last = (ends, begins) if BACKWARD else (begins, ends)
     chunks = gl.cdiv(gl.minimum(piece.left, piece_size), CHUNK)
 
     queries = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, SPEC.key_tile], OPERAND)
@@ -160,90 +292,22 @@ def mean_scan(
     scores = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], OPERAND)
     solve = gl.allocate_shared_memory(gl.float16, [CHUNK, CHUNK], OPERAND)
     table = gl.allocate_shared_memory(gl.float32, [TABLE_ROWS * CHUNK], VECTOR)
-    buffers, sources = (
-        (queries, keys, writes, values, (scores, solve), table, remainder),
-        prepared + (source,),
-    )
+    buffers = queries, keys, writes, values, (scores, solve), table, remainder
+    sources = prepared + (source,)
     opening = chunk_ahead(piece, chunks - 1 if BACKWARD else chunks * 0, SPEC)
     for phase in gl.static_range(3):
-        refill(buffers, 0, sources, opening, row, SPEC, BACKWARD, phase)
+        refill((buffers, 0, sources, opening), row, SPEC, BACKWARD, phase)
 
-    rows, columns = grid(SPEC.value_tile, SPEC.key_tile, WIDE)
-    inside = (row + rows < SPEC.value_dim) & (columns < SPEC.key_dim)
-    public = (piece.sequence * SPEC.heads + piece.head) * (SPEC.key_dim * SPEC.value_dim) + row
-    state = gl.zeros([SPEC.value_tile, SPEC.key_tile], gl.float32, WIDE)
-    if not first:
-        border = (piece.token // piece_size + BACKWARD) * SPEC.heads + piece.head
-        state = gl.load(
-            borders + (border * BORDER_ROWS + row) * SPEC.key_dim + (rows * SPEC.key_dim + columns),
-            inside,
-            0.0,
-        )
-    elif initial is not None:
-        state = gl.load(initial + public + (columns * SPEC.value_dim + rows), inside, 0.0).to(
-            gl.float32
-        )
-
-    zero = gl.zeros([SPEC.value_tile, CHUNK], gl.float32, NARROW)
-    for step in tl.range(chunks, disable_licm=True):
-        index = chunks - 1 - step if BACKWARD else step
-        chunk = chunk_ahead(piece, index, SPEC)
+    state = first_state(starts, piece, piece_size, row, SPEC, BACKWARD, BORDER_ROWS)
+    for done in tl.range(chunks, disable_licm=True):
+        index = chunks - 1 - done if BACKWARD else done
+        k = keys.index(done % 2 * KEYS_WRITE)
+        ready = queries, k, k if KEYS_WRITE else writes, values, scores, solve, table
+        if prepared[6] is not None:
+            ready = ready + (remainder,)  # type: ignore[assignment]
         ahead = chunk_ahead(piece, index - 1 if BACKWARD else index + 1, SPEC)
-        k = keys.index(step % 2 * KEYS_WRITE)
-        w = k if KEYS_WRITE else writes
-
-        rounded = shared(state)
-        async_copy.wait_group(2)
-        result = start(zero, (rounded,), (turned(w if BACKWARD else k if SPEC.erase else queries),))
-        record(history_out, rounded, chunk, row, SPEC)
-        result = finish(result, (rounded,))
-        async_copy.wait_group(1)
-        if not BACKWARD:
-            errors = turned(values).load(NARROW)
-            if SPEC.erase:
-                # One float32 tile at a time: beside a state of 256 keys, two would spill.
-                errors -= scaled(result, table, READ, SPEC)
-                fitted, largest = fit_rows(errors)
-                errors = errors.to(gl.bfloat16)
-                result = finish(start(zero, (rounded,), (turned(queries),)), (rounded,))
-        refill(buffers, 1 - step % 2, sources, ahead, row, SPEC, BACKWARD, 0)
-
-        if BACKWARD:
-            result = scaled(result, table, WRITE, SPEC)
-            if SPEC.erase:
-                fitted, largest = fit_rows(result)
-                result = finish(start(zero, (fitted,), (solve,)), (fitted,)) * largest
-            result = finish(start(result, (turned(values),), (scores,), False), (values,))
-            lefts = (left(scaled(turned(values).load(NARROW), table, READ, SPEC), WIDE),)
-            rights = (queries,)
-            if SPEC.erase:
-                lefts, rights = (
-                    lefts + (left(scaled(-result, table, READ, SPEC), WIDE),),
-                    (queries, k),
-                )
-        else:
-            lefts = (left(errors, NARROW),)
-            result = start(scaled(result, table, READ, SPEC), lefts, (turned(scores),), False)
-            result = finish(result, lefts).to(gl.bfloat16)
-            if SPEC.erase:
-                errors = finish(start(zero, (fitted,), (turned(solve),)), (fitted,)) * largest
-                high, low = two_parts(scaled(errors, table, WRITE, SPEC))
-                lefts, rights = (left(low, WIDE), left(high, WIDE)), (w, w)
-                if prepared[6] is not None:
-                    lefts, rights = lefts + (lefts[1],), rights + (remainder,)  # type: ignore[misc]
-                errors = errors.to(gl.bfloat16)
-            else:
-                lefts, rights = (left(scaled(errors, table, WRITE, SPEC), WIDE),), (w,)
-        state = decayed(state, table, SPEC)
-        refill(buffers, 0, sources, ahead, row, SPEC, BACKWARD, 1)
-
-        async_copy.wait_group(2)
-        pending = start(state, lefts, rights, False)
-        store_turned(values_at(out, chunk, row, SPEC), result)
-        if errors_out is not None:
-            store_turned(values_at(errors_out, chunk, row, SPEC), errors)
-        state = finish(pending, lefts)
-        refill(buffers, 0, sources, ahead, row, SPEC, BACKWARD, 2)
+        copies, chunk = (buffers, 1 - done % 2, sources, ahead), chunk_of(piece, index, SPEC)
+        where = find_record(piece, index, sequences, SPEC, BACKWARD, starts[0] is not None)
+        state = step(state, ready, copies, outputs, where, chunk, row, SPEC, BACKWARD, COPYING=True)
     async_copy.wait_group(0)
-    if final_out is not None:
-        gl.store(final_out + public + (columns * SPEC.value_dim + rows), state, inside & last)
+    keep_last_state(outputs[3], state, piece, piece_size, row, SPEC, BACKWARD)

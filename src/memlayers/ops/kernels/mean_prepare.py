@@ -5,13 +5,14 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels.by_channel import fold_and_score
-from memlayers.ops.kernels.chunks import CHUNK, Chunk, find_chunk
+from memlayers.ops.kernels.chunks import CHUNK, Chunk, Piece, chunk_of, find_piece
 from memlayers.ops.kernels.decay import (
     RUNNING,
     between,
     running_decay,
 )
-from memlayers.ops.kernels.products import diagonal_of, dot, lower
+from memlayers.ops.kernels.forgetting import far_border
+from memlayers.ops.kernels.products import dot, lower
 from memlayers.ops.kernels.tiles import (
     kernel,
     load_channels,
@@ -24,8 +25,8 @@ from memlayers.ops.kernels.tiles import (
 from memlayers.ops.kernels.triangular import fit_rows, invert_unit_lower, solve_dot
 
 # Rows of the table for scalar decay: a token's scale when it reads the incoming state, and when it
-# writes to the outgoing one; and log₂ of the most that its erasing can stretch the state.
-READ, WRITE, STRETCH = constexpr(1), constexpr(2), constexpr(3)
+# writes to the outgoing one.
+READ, WRITE = constexpr(1), constexpr(2)
 
 
 @triton.jit
@@ -51,10 +52,7 @@ def scalar_pairs(
     store_row(table, chunk, READ, tl.exp2(running))
     store_row(table, chunk, WRITE, tl.exp2(total - running) * weight)
     pair_weight = between(running) * weight[None, :]
-    overlap *= pair_weight
-    if SPEC.erase and writes is None:
-        store_row(table, chunk, STRETCH, tl.log2(tl.maximum(tl.abs(1 - diagonal_of(overlap)), 1.0)))
-    return scores * pair_weight, overlap
+    return scores * pair_weight, overlap * pair_weight
 
 
 @kernel
@@ -64,6 +62,8 @@ def mean_prepare(
     solves: tensor,
     scales_out: tensor,
     folded: tl.tuple,
+    skipped: tensor,
+    piece_size: tensor,
     cu_seqlens: tensor,
     sequences: tensor,
     length: tensor,
@@ -73,10 +73,22 @@ def mean_prepare(
     """Store the solve (I + strictly lower kₜᵀΦₜₛwₛ)⁻¹, the scores qₜᵀΦₜₛwₛ times it, and decays.
 
     Scalar decay is stored as a table. Decay by channel is `folded` into copies of q, k and w, and
-    the scales are then the state's own decay.
+    the scales are then the state's own decay. Given what is `skipped`, this prepares only the
+    chunks that summaries need.
     """
-    chunk = find_chunk(tl.program_id(0), cu_seqlens, sequences, length, SPEC)
-    if chunk.left <= 0:
+    own = find_piece(tl.program_id(0), CHUNK, cu_seqlens, sequences, length, SPEC)
+    chunk = chunk_of(own, 0, SPEC)
+    needed = chunk.left > 0
+    if skipped is not None:
+        before = own.index * CHUNK % piece_size
+        piece = Piece(
+            own.sequence, own.head, own.index, own.token - before, own.left + before, own.slot
+        )
+        needed &= piece.left > piece_size
+        needed &= before >= CHUNK * tl.load(
+            skipped + far_border(piece, piece_size, SPEC, False), needed, other=0
+        )
+    if not needed:
         return
     if SPEC.diagonal:
         prefetch_tokens(inputs[0], chunk, SPEC.key_dim, SPEC, SPEC.group)

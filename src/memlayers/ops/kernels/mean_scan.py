@@ -9,9 +9,16 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from memlayers.ops.kernels.chunks import CHUNK, Chunk, Piece, chunk_ahead, chunk_of, find_piece
-from memlayers.ops.kernels.decay import load_running
-from memlayers.ops.kernels.mean_prepare import READ, STRETCH, WRITE
+from memlayers.ops.kernels.chunks import (
+    CHUNK,
+    Chunk,
+    chunk_ahead,
+    chunk_of,
+    find_piece,
+    find_record,
+)
+from memlayers.ops.kernels.forgetting import far_border
+from memlayers.ops.kernels.mean_prepare import READ, WRITE
 from memlayers.ops.kernels.products import dot, operand
 from memlayers.ops.kernels.tiles import (
     TABLE_ROWS,
@@ -170,21 +177,6 @@ def prefetch_step(prepared: tl.tuple, source: tensor, chunk: Chunk, SPEC: conste
     prefetch_entry(scales, chunk, SPEC.key_dim if SPEC.diagonal else TABLE_ROWS * CHUNK)
 
 
-@triton.jit
-def forgotten_chunks(
-    table: tensor, piece: Piece, chunks: tensor, SPEC: constexpr, BACKWARD: constexpr
-) -> tensor:
-    """How many of a scan's first chunks leave less than 2⁻⁴⁰ of themselves in its last state."""
-    skipped, surviving = chunks, 0.0
-    while (skipped > 0) & ~(surviving < -40):
-        skipped -= 1
-        chunk = chunk_of(piece, chunks - 1 - skipped if BACKWARD else skipped, SPEC)
-        surviving += load_running(table, chunk)[1]
-        if SPEC.erase:
-            surviving += tl.sum(load_row(table, chunk, STRETCH))
-    return skipped
-
-
 @kernel
 def mean_scan(
     prepared: tl.tuple,
@@ -192,6 +184,7 @@ def mean_scan(
     derrors: tensor,
     initial: tensor,
     borders: tensor,
+    skips: tensor,
     out: tensor,
     errors_out: tensor,
     history_out: tensor,
@@ -208,7 +201,7 @@ def mean_scan(
     With no `out`, summarise the piece instead. A piece maps a state M to F M + M₀, and `borders`
     takes M₀ and F, at the token where the piece ends. F is found as more value channels, which
     start as the identity and are given no values. A sequence's first piece starts from its true
-    state.
+    state. `skips` comes from `find_tails`.
     """
     SUMMARY: constexpr = out is None
     ROWS: constexpr = SPEC.summary_rows if SUMMARY else SPEC.value_rows
@@ -244,19 +237,21 @@ def mean_scan(
 
     chunks = tl.cdiv(tl.minimum(piece.left, piece_size), CHUNK)
     skipped = 0
-    if SUMMARY and not SPEC.diagonal and prepared[2] is None:
-        skipped = forgotten_chunks(prepared[5], piece, chunks, SPEC, BACKWARD)
+    if skips is not None:
+        skipped = tl.load(skips + far_border(piece, piece_size, SPEC, BACKWARD))
     for step in range(skipped, chunks):
-        chunk = chunk_of(piece, chunks - 1 - step if BACKWARD else step, SPEC)
+        index = chunks - 1 - step if BACKWARD else step
+        chunk = chunk_of(piece, index, SPEC)
         if SPEC.prefetch:
-            ahead = chunk_ahead(piece, chunks - 2 - step if BACKWARD else step + 1, SPEC)
+            ahead = chunk_ahead(piece, index - 1 if BACKWARD else index + 1, SPEC)
             prefetch_step(prepared, source, ahead, SPEC)
         if history_out is not None:
+            record, due = find_record(piece, index, sequences, SPEC, BACKWARD, initial is not None)
             for i in tl.static_range(SPEC.key_tiles):
                 kept, inside = state_tile(
-                    history_out, chunk.entry, row, i * SPEC.key_tile, SPEC.value_dim, SPEC
+                    history_out, record, row, i * SPEC.key_tile, SPEC.value_dim, SPEC
                 )
-                tl.store(kept, operand(state[i], SPEC), inside)
+                tl.store(kept, operand(state[i], SPEC), only_if(due, inside))
         given = chunk
         if SUMMARY:  # the rows that make up F are given no values
             given = Chunk(chunk.head, chunk.token, chunk.left * has_values, chunk.entry)
@@ -267,7 +262,7 @@ def mean_scan(
 
     for i in tl.static_range(SPEC.key_tiles):
         if SUMMARY:
-            outgoing = border + SPEC.heads * (not BACKWARD)
+            outgoing = far_border(piece, piece_size, SPEC, BACKWARD)
             at, mask = state_tile(
                 borders, outgoing, row, i * SPEC.key_tile, SPEC.summary_rows, SPEC
             )
@@ -280,24 +275,22 @@ def mean_scan(
 @kernel
 def join_pieces(
     borders: tensor,
+    skips: tensor,
     piece_size: tensor,
     cu_seqlens: tensor,
     sequences: tensor,
     length: tensor,
     SPEC: constexpr,
+    SCAN: constexpr,
     BACKWARD: constexpr,
-    HEIGHT: constexpr,
-    FIRST_KEY: constexpr,
 ) -> None:
     """Turn each border's M₀ into its true state, F M + M₀, in the order of the scan.
 
-    A summary has HEIGHT rows, and F starts at FIRST_KEY. Rounded once, a slow decay in F would
-    be wrong the same way at every border.
+    Rounded once, a slow decay in F would be wrong the same way at every border.
     """
-    program, row = (
-        tl.program_id(0) // SPEC.value_tiles,
-        tl.program_id(0) % SPEC.value_tiles * SPEC.value_tile,
-    )
+    HEIGHT: constexpr = SCAN.summary_rows
+    program = tl.program_id(0) // SPEC.value_tiles
+    row = tl.program_id(0) % SPEC.value_tiles * SPEC.value_tile
     sequence = find_piece(program, length + 1, cu_seqlens, sequences, length, SPEC)
     count = (sequence.left - 1) // piece_size
     if count < 2:
@@ -305,6 +298,14 @@ def join_pieces(
     border = (
         sequence.token // piece_size + (count if BACKWARD else 1)
     ) * SPEC.heads + sequence.head
+    if skips is not None:  # if every piece forgets, each F is nothing
+        fewest = piece_size
+        for start in range(1, count, CHUNK):
+            later = start + tl.arange(0, CHUNK)
+            at = skips + border + later * (-SPEC.heads if BACKWARD else SPEC.heads)
+            fewest = tl.minimum(fewest, tl.min(tl.load(at, later < count, other=1)))
+        if fewest > 0:
+            return
     state = ()
     for i in tl.static_range(SPEC.key_tiles):
         at, mask = state_tile(borders, border, row, i * SPEC.key_tile, HEIGHT, SPEC)
@@ -315,7 +316,7 @@ def join_pieces(
         for j in tl.static_range(SPEC.key_tiles):
             tile = None
             for i in tl.static_range(SPEC.key_tiles):
-                first = FIRST_KEY + i * SPEC.key_tile
+                first = SCAN.value_rows + i * SPEC.key_tile
                 transition, inside = state_tile(
                     borders, border, first, j * SPEC.key_tile, HEIGHT, SPEC
                 )

@@ -16,6 +16,7 @@ from memlayers.ops.kernels import rows
 from memlayers.ops.kernels.launch import Tensors, opaque
 from memlayers.ops.kernels.rows import load_rows, look_up, sigmoid, silu_slope, store_rows
 from memlayers.ops.kernels.tiles import kernel
+from memlayers.ops.kernels.tiling import blocks
 
 TILE = 1024  # elements
 BACKWARD_STEPS = 8  # tiles that share one partial sum of the scale's gradient
@@ -94,7 +95,7 @@ def _plan(y: Tensor, gate: Any, weights: Any, eps: float, steps: int) -> tuple[i
     slots, (heads, dim) = 1 if weights is None else weights.shape[1], y.shape[-2:]
     length, tokens = y.numel() // (heads * dim * slots), max(TILE // rows.power_of_2(dim), 1)
     stride = 0 if gate is None else gate.stride(0)
-    programs = rows.blocks(length, tokens * steps) * heads
+    programs = blocks(length, tokens * steps) * heads
     return programs, (length, eps, heads, dim, slots, stride, tokens, steps)
 
 
@@ -130,7 +131,12 @@ def norm_backward(
     dweights = None if weights is None else weights.new_empty(*weights.shape, y.shape[-2])
     tensors = y, scale, gate, weights, inverse, dout, (dy, dscale, dgate, dweights)
     rows.launch(mix_and_norm, programs, *tensors, *shape, BACKWARD=True)
-    return dy, dscale.sum(0), dgate, None if dweights is None else dweights.sum(2)
+    return (
+        dy,
+        rows.add_up(dscale, scale.dtype),
+        dgate,
+        None if dweights is None else dweights.sum(2),
+    )
 
 
 class MixAndNorm(torch.autograd.Function):

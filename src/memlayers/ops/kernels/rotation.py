@@ -17,47 +17,21 @@ from triton.language import constexpr, tensor
 
 from memlayers.ops.backend import Turned
 from memlayers.ops.kernels import tiling
-from memlayers.ops.kernels.chunks import CHUNK, Chunk, chunk_of, find_chunk, find_piece
-from memlayers.ops.kernels.launch import Pack, Tensors, contiguous, opaque, total_of_group
+from memlayers.ops.kernels.chunks import CHUNK, chunk_of, find_piece
+from memlayers.ops.kernels.launch import Tensors, contiguous, opaque
+from memlayers.ops.kernels.pack import Pack, total_of_group
 from memlayers.ops.kernels.tiles import (
     kernel,
     load_keys,
-    load_state,
     only_if,
-    state_tile,
     store_keys,
-    token_tile,
 )
 from memlayers.ops.kernels.tiling import Spec
+from memlayers.ops.kernels.twist import angle_tile, pairs_of
+from memlayers.ops.types import Inputs
 
 TURN = constexpr(2 * math.pi)
 MOST_PIECES = 256
-
-
-@triton.jit
-def pairs_of(tile: tensor) -> tuple[tensor, tensor]:
-    return tl.split(tl.reshape(tile.to(tl.float32), [tile.shape[0], tile.shape[1] // 2, 2]))
-
-
-@triton.jit
-def torque_of(x: tensor, dx: tensor) -> tensor:
-    """The gradient of an angle that each pair of x is turned back by."""
-    even, odd = pairs_of(x)
-    deven, dodd = pairs_of(dx)
-    return deven * odd - dodd * even
-
-
-@triton.jit
-def pairs_at(x: tensor, chunk: Chunk, start: tensor, SPEC: constexpr) -> tuple[tensor, tensor]:
-    """The first row of `angle_tile`."""
-    pairs = start // 2 + tl.arange(0, SPEC.key_tile // 2)
-    first = x + (chunk.token * SPEC.heads + chunk.head) * (SPEC.key_dim // 2)
-    return first + pairs, pairs < SPEC.key_dim // 2
-
-
-@triton.jit
-def angle_tile(x: tensor, chunk: Chunk, start: tensor, SPEC: constexpr) -> tuple[tensor, tensor]:
-    return token_tile(x, chunk, start // 2, SPEC.heads, 1, SPEC.key_dim // 2, SPEC.key_tile // 2)
 
 
 @triton.jit
@@ -101,9 +75,7 @@ def turn_pairs(
             running = wrapped(before[None, :] + tl.cumsum(steps, 0))
             cos, sin = tl.cos(running), tl.sin(running if BACKWARD else -running)
             for i in tl.static_range(2):
-                even, odd = pairs_of(
-                    load_keys(sources[i], chunk, start, SPEC, 1 if BACKWARD else SPEC.group)
-                )
+                even, odd = pairs_of(load_keys(sources[i], chunk, start, SPEC, SPEC.group))
                 turned = tl.interleave(cos * even - sin * odd, sin * even + cos * odd)
                 store_keys(targets[i], chunk, start, turned, SPEC)
         before += tl.sum(steps, 0)
@@ -116,130 +88,23 @@ def turn_pairs(
         )
 
 
-@kernel
-def twist_gradients(
-    history: tensor,
-    dhistory: tensor,
-    dinitial: tensor,
-    dtwist_out: tensor,
-    cu_seqlens: tensor,
-    sequences: tensor,
-    length: tensor,
-    SPEC: constexpr,
-    SIDES: constexpr,
-) -> None:
-    """The torque on the state before a chunk, stored at its first token. P turns on two SIDES."""
-    piece = find_piece(tl.program_id(0), CHUNK, cu_seqlens, sequences, length, SPEC)
-    if piece.left <= 0:
-        return
-    chunk = chunk_of(piece, 0, SPEC)
-    SIZE: constexpr = SPEC.key_dim * SPEC.value_dim
-    before = dhistory + (chunk.entry - SPEC.heads) * SIZE
-    if piece.index == 0:
-        before = dinitial + (piece.sequence * SPEC.heads + piece.head) * SIZE
-    for start in range(0, SPEC.key_dim, SPEC.key_tile):
-        torque = tl.zeros([SPEC.value_tile, SPEC.key_tile // 2], tl.float32)
-        for row in range(0, SPEC.value_dim, SPEC.value_tile):
-            at, mask = state_tile(before, 0, row, start, SPEC.value_dim, SPEC)
-            torque += torque_of(
-                load_state(history, chunk, row, start, SPEC), tl.load(at, mask, other=0.0)
-            )
-        first, inside = pairs_at(dtwist_out, chunk, start, SPEC)
-        tl.store(first, -SIDES * tl.sum(torque, 0), inside)
-
-
-@kernel
-def angle_gradients(
-    turned: tl.tuple,
-    dturned: tl.tuple,
-    dtwist: tensor,
-    dangle_out: tensor,
-    cu_seqlens: tensor,
-    sequences: tensor,
-    length: tensor,
-    SPEC: constexpr,
-) -> None:
-    """A token's angle turns all that follows it, so its gradient is the sum of their torques.
-
-    Those cancel, but their rounding errors would grow with the length. So each chunk starts from
-    the exact value at its first token, and spreads out what it then misses the next chunk's by.
-    """
-    start = tl.program_id(0) % SPEC.key_tiles * SPEC.key_tile
-    chunk = find_chunk(tl.program_id(0) // SPEC.key_tiles, cu_seqlens, sequences, length, SPEC)
-    if chunk.left <= 0:
-        return
-    torque = tl.zeros([CHUNK, SPEC.key_tile // 2], tl.float32)
-    for i in tl.static_range(2):
-        torque += torque_of(
-            load_keys(turned[i], chunk, start, SPEC), load_keys(dturned[i], chunk, start, SPEC)
-        )
-    first, inside = pairs_at(dtwist, chunk, start, SPEC)
-    exact = tl.load(first, inside, other=0.0)
-    missed = tl.zeros_like(exact)
-    if chunk.left > CHUNK:
-        following = tl.load(first + CHUNK * SPEC.heads * (SPEC.key_dim // 2), inside, other=0.0)
-        missed = exact - tl.sum(torque, 0) - following
-    torque += missed[None, :] * (1 / CHUNK)
-    at, mask = angle_tile(dangle_out, chunk, start, SPEC)
-    tl.store(at, exact[None, :] - tl.cumsum(torque, 0) + torque, mask)
-
-
-def _spec(k: Tensor, angle: Tensor) -> Spec:
-    heads, key_heads, key_dim = map(int, (angle.shape[2], *k.shape[2:]))
-    return Spec(heads, heads // key_heads, key_dim, 0, False, False)
-
-
-def _turn(
-    pack: Pack, spec: Spec, angle: Tensor, sources: Tensors, targets: Tensors, whole: Tensor | None
-) -> None:
-    if pack.traced:
-        return
-    size = tiling.CHUNK * max(4, -(-pack.length // (tiling.CHUNK * MOST_PIECES)))
-    programs = pack.pieces(size) * spec.key_tiles
-    totals = angle.new_empty(programs, spec.heads, spec.key_tile // 2, dtype=torch.float64)
-    pack.run(turn_pairs, programs, spec, None, angle, totals, None, None, size, BACKWARD=False)
-    args = sources, angle, totals, targets, whole, size
-    pack.run(turn_pairs, programs, spec, *args, BACKWARD=whole is None)
-
-
-def twist_gradient(
-    pack: Pack, spec: Spec, history: Tensor, dhistory: Tensor, dinitial: Tensor, sides: int
-) -> Tensor:
-    """A pass's gradient of `Turned.twist`, at each chunk's first token. No other is read."""
-    dtwist = pack.like.new_zeros(
-        *pack.like.shape[:2], spec.heads, spec.key_dim // 2, dtype=torch.float32
-    )
-    args = history, dhistory, dinitial.mT.to(history.dtype).contiguous(), dtwist
-    pack.run(twist_gradients, pack.pieces(tiling.CHUNK), tiling.square(spec), *args, SIDES=sides)
-    return dtwist
-
-
 @opaque
-def turn_forward(q: Tensor, k: Tensor, angle: Tensor, cu_seqlens: Tensor | None) -> Tensors:
-    pack, heads = Pack.of(k, cu_seqlens), angle.shape[2]
-    turned = tuple(pack.per_token(heads, k.shape[3], dtype=k.dtype) for _ in range(2))
-    whole = pack.per_sequence(*angle.shape[2:])
-    _turn(pack, _spec(k, angle), angle, (q, k), turned, whole)
-    return *turned, whole
-
-
-@opaque
-def turn_backward(
-    q: Tensor,
-    k: Tensor,
-    angle: Tensor,
-    cu_seqlens: Tensor | None,
-    dq: Tensor,
-    dk: Tensor,
-    dtwist: Tensor,
-    group: int,
+def turn_both(
+    q: Tensor, k: Tensor, angle: Tensor, cu_seqlens: Tensor | None, backward: bool
 ) -> Tensors:
-    pack, spec = Pack.of(k, cu_seqlens), _spec(k, angle)
-    dsources = tuple(pack.per_token(*k.shape[2:], dtype=k.dtype) for _ in range(2))
-    _turn(pack, spec, angle, (dq, dk), dsources, None)
-    dangle, programs = pack.gradient_of(angle), pack.pieces(tiling.CHUNK) * spec.key_tiles
-    pack.run(angle_gradients, programs, spec, (q, k), (dq, dk), dtwist, dangle)
-    return *(total_of_group(x, group) for x in dsources), dangle
+    """q and k turned back, and each sequence's whole angle; or their gradients turned forward."""
+    pack, spec = Pack.of(k, cu_seqlens), Spec.of(k, angle.shape[2], 0, None, False)
+    turned = tuple(pack.per_token(spec.heads, spec.key_dim, dtype=k.dtype) for _ in range(2))
+    whole = None if backward else pack.per_sequence(*angle.shape[2:])
+    if not pack.traced:
+        size = tiling.CHUNK * max(4, tiling.blocks(pack.length, tiling.CHUNK * MOST_PIECES))
+        programs = pack.pieces(size) * spec.key_tiles
+        totals = angle.new_empty(programs, spec.heads, spec.key_tile // 2, dtype=torch.float64)
+        pack.run(turn_pairs, programs, spec, None, angle, totals, None, None, size, BACKWARD=False)
+        args = (q, k), angle, totals, turned, whole, size
+        pack.run(turn_pairs, programs, spec, *args, BACKWARD=backward)
+        pack.clear_margins(*turned)
+    return *turned, whole
 
 
 class _TurnBack(torch.autograd.Function):
@@ -248,17 +113,21 @@ class _TurnBack(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, angle: Tensor, cu_seqlens: Tensor | None
     ) -> Tensors:
         ctx.group = angle.shape[2] // k.shape[2]
-        q, k, whole = turn_forward(q, k, angle, cu_seqlens)
-        ctx.save_for_backward(q, k, angle, cu_seqlens)
-        ctx.mark_non_differentiable(whole)  # the twist's gradient already holds the final state's
-        return q, k, whole, whole.new_zeros(()).expand(angle.shape)
+        q, k, whole = turn_both(q, k, angle, cu_seqlens, False)
+        ctx.save_for_backward(angle, cu_seqlens)
+        ctx.mark_non_differentiable(whole)
+        return q, k, whole
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dq: Tensor, dk: Tensor, _: Tensor, dtwist: Tensor) -> Tensors:
-        return *turn_backward(*ctx.saved_tensors, *contiguous(dq, dk, dtwist), ctx.group), None
+    def backward(ctx: Any, dq: Tensor, dk: Tensor, _: Tensor) -> Tensors:
+        dq, dk, _ = turn_both(*contiguous(dq, dk), *ctx.saved_tensors, True)
+        return total_of_group(dq, ctx.group), total_of_group(dk, ctx.group), None, None
 
 
-def turn_back(q: Tensor, k: Tensor, angle: Tensor, cu_seqlens: Tensor | None) -> Turned:
+def turn_back(inputs: Inputs) -> Turned:
     """See `Backend.turn_back`."""
-    return Turned(*_TurnBack.apply(*contiguous(q, k, angle, cu_seqlens)))
+    assert inputs.angle is not None
+    tensors = contiguous(inputs.q, inputs.k, inputs.angle.detach(), inputs.cu_seqlens)
+    q, k, whole = _TurnBack.apply(*tensors)
+    return Turned(q, k, whole, twist=inputs.angle)

@@ -14,6 +14,7 @@ from memlayers.ops.kernels.launch import Tensors, contiguous, opaque
 from memlayers.ops.kernels.products import FLOAT32_PRODUCT
 from memlayers.ops.kernels.rows import load_rows, store_rows
 from memlayers.ops.kernels.tiles import kernel
+from memlayers.ops.kernels.tiling import blocks
 
 TOKENS, BLOCK = constexpr(64), constexpr(64)  # of x, in a tile
 
@@ -95,7 +96,7 @@ def best_of(logits: tensor, free: tensor, memory: tensor) -> tl.tuple:
 def _run(x: Tensor, weight: Tensor, route: Any, gradients: Any, top_k: int) -> None:
     (length, width), slots = x.shape, route[1].shape[1]
     arguments = x, weight, tuple(route), gradients, length, width, weight.shape[0], top_k, slots
-    rows.launch(choose_memories, rows.blocks(length, TOKENS.value), *arguments, num_stages=2)
+    rows.launch(choose_memories, blocks(length, TOKENS.value), *arguments, num_stages=2)
 
 
 @opaque
@@ -117,9 +118,9 @@ def route_backward(
     top_k: int,
 ) -> Tensors:
     dx = torch.empty_like(x)
-    partials = route[0].new_empty(rows.blocks(x.shape[0], TOKENS.value), *weight.shape)
+    partials = route[0].new_empty(blocks(x.shape[0], TOKENS.value), *weight.shape)
     _run(x, weight, route, (dscores, dweights, dx, partials), top_k)
-    return dx, partials.sum(0)
+    return dx, rows.add_up(partials, weight.dtype)
 
 
 class ChooseMemories(torch.autograd.Function):
@@ -183,14 +184,43 @@ def place_rows(
             tl.store(row_token + row, token, present)
 
 
+@kernel
+def find_borders(
+    segment: tensor,
+    cu_seqlens: tensor,
+    ends: tensor,
+    length: tensor,
+    sequences: tensor,
+    MEMORIES: constexpr,
+) -> None:
+    """Bisect the sorted rows. The last memory's slab ends with the padding."""
+    wanted = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    low, size = tl.zeros([TOKENS], tl.int32), length.to(tl.int32)
+    while size > 1:
+        half = size // 2
+        low += tl.where(tl.load(segment + low + half - 1) < wanted, half, 0)
+        size -= half
+    low += (tl.load(segment + low) < wanted).to(tl.int32)
+    tl.store(cu_seqlens + wanted, low, wanted <= MEMORIES * sequences)
+    memory = wanted // sequences
+    is_end = (wanted % sequences == 0) & (memory > 0) & (memory <= MEMORIES)
+    tl.store(ends + memory - 1, tl.where(memory == MEMORIES, length, low), is_end)
+
+
 @opaque
 def sort_rows(memories: Tensor, ids: Tensor, sequences: int, total_memories: int) -> Tensors:
-    """The `segment`, `order`, `inverse` and `token` of `Segments`. Padding's segment is E · N."""
+    """The tensors of `Segments`, in its order. Padding's segment is E · N."""
     (length, slots), size = memories.shape, memories.numel()
-    programs = rows.blocks(length, TOKENS.value)
+    programs = blocks(length, TOKENS.value)
     counts = memories.new_empty((total_memories + 1) * programs)
     outputs = ids.new_empty(size, dtype=torch.int32), *(ids.new_empty(size) for _ in range(3))
     shape = length, sequences, total_memories, slots
     rows.launch(place_rows, programs, memories, ids, counts, outputs, *shape, True)
     rows.launch(place_rows, programs, memories, ids, counts.cumsum(0), outputs, *shape, False)
-    return outputs
+    borders = (
+        outputs[0].new_empty(total_memories * sequences + 1),
+        outputs[0].new_empty(total_memories),
+    )
+    programs = blocks(total_memories * sequences + 1, TOKENS.value)
+    rows.launch(find_borders, programs, outputs[0], *borders, size, sequences, total_memories)
+    return *borders, *outputs

@@ -11,14 +11,20 @@ from torch._subclasses.fake_tensor import FakeTensor
 from triton.language import constexpr, tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from memlayers.ops.kernels.decay import LOG2_E
+from memlayers.ops.kernels.launch import Tensors, opaque
+from memlayers.ops.kernels.launch import launch as start_kernel
 from memlayers.ops.kernels.tiles import kernel
+from memlayers.ops.kernels.tiling import blocks
+
+COLLECT_TOKENS, COLLECT_CHANNELS = constexpr(8), constexpr(256)
+SUMMED_COLUMNS = constexpr(16)
 
 
 def launch(function: Any, programs: int, *args: Any, **constants: Any) -> None:
-    """Run on the device of the first argument, unless the compiler is only asking for shapes."""
+    """Launch, unless the compiler is only asking for shapes. The first argument is a tensor."""
     if not isinstance(args[0], FakeTensor):
-        with torch.cuda.device_of(args[0]):
-            function[(programs,)](*args, **constants)
+        start_kernel(function, programs, *args, **constants)
 
 
 def launch_early(function: Any, programs: int, *args: Any, **constants: Any) -> None:
@@ -41,10 +47,6 @@ def wait_for_inputs(EARLY: constexpr) -> None:
     if EARLY:
         gdc_launch_dependents()
         gdc_wait()
-
-
-def blocks(count: int, size: int) -> int:
-    return (count + size - 1) // size
 
 
 def power_of_2(count: int) -> int:
@@ -75,7 +77,9 @@ def look_up(index: tensor, at: tensor, present: tensor) -> tensor:
 
 @triton.jit
 def sigmoid(x: tensor) -> tensor:
-    return tl.fdiv(1.0, 1.0 + tl.exp(-x))
+    # Unlike exp and division, these are one instruction each.
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
+    return root * root
 
 
 @triton.jit
@@ -88,48 +92,56 @@ def silu_slope(x: tensor, gate: tensor) -> tensor:
 def collect_rows(
     x: tensor,
     inverse: tensor,
-    segment: tensor,
-    taps: tensor,
     out: tensor,
     length: tensor,
     WIDTH: constexpr,
-    STRIDE: constexpr,
     OUT_STRIDE: constexpr,
     SLOTS: constexpr,
-    SIZE: constexpr,
-    TOKENS: constexpr,
-    BLOCK: constexpr,
 ) -> None:
-    """Add up each token's rows. With `taps`, first convolve them backward in time."""
-    BLOCKS: constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // BLOCKS).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    BLOCKS: constexpr = (WIDTH + COLLECT_CHANNELS - 1) // COLLECT_CHANNELS
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64) * COLLECT_TOKENS + tl.arange(
+        0, COLLECT_TOKENS
+    )
+    channel = tl.program_id(0) % BLOCKS * COLLECT_CHANNELS + tl.arange(0, COLLECT_CHANNELS)
     present, inside = token < length, channel < WIDTH
-    total = tl.zeros([TOKENS, BLOCK], tl.float32)
-    for slot in range(SLOTS):
+    total = tl.zeros([COLLECT_TOKENS, COLLECT_CHANNELS], tl.float32)
+    for slot in tl.static_range(SLOTS):
         row = look_up(inverse, token * SLOTS + slot, present)
-        if taps is None:
-            total += load_rows(x, row * STRIDE, present, channel, inside)
-        else:
-            own = tl.load(segment + row, present, other=-1)
-            for lag in tl.static_range(SIZE):
-                reached = tl.load(segment + row + lag, row + lag < length * SLOTS, other=-2) == own
-                tap = tl.load(taps + (SIZE - 1 - lag) * STRIDE + channel, inside, other=0.0)
-                later = load_rows(x, (row + lag) * STRIDE, reached, channel, inside)
-                total += later * tap.to(tl.float32)[None, :]
+        total += load_rows(x, row * WIDTH, present, channel, inside)
     store_rows(out, token * OUT_STRIDE, present, channel, inside, total)
 
 
-COLLECT_TILE = 8, 256  # tokens, channels
+def collect(x: Tensor, inverse: Tensor, out: Tensor) -> None:
+    """Fill the first C columns of `out` with the sum of each token's rows of `x`, [rows, C]."""
+    length, (count, width) = out.shape[0], x.shape
+    programs = blocks(length, COLLECT_TOKENS.value) * blocks(width, COLLECT_CHANNELS.value)
+    launch(collect_rows, programs, x, inverse, out, length, width, out.stride(0), count // length)
 
 
-def collect(
-    x: Tensor, inverse: Tensor | None, segment: Tensor | None, taps: Tensor | None, out: Tensor
-) -> None:
-    """Fill `out`, [tokens, C], from `x`, [rows, C]. `taps` is [size, C], with the strides of x."""
-    (length, width), (tokens, block) = out.shape, COLLECT_TILE
-    constants = width, x.stride(0), out.stride(0), x.shape[0] // length
-    size = 1 if taps is None else taps.shape[0]
-    programs = blocks(length, tokens) * blocks(width, block)
-    tensors = x, inverse, segment, taps, out
-    launch(collect_rows, programs, *tensors, length, *constants, size, tokens, block)
+@opaque
+def sum_rows(x: Tensor, inverse: Tensor, slots: int) -> Tensors:
+    """The gradient of copying each token to its rows."""
+    out = x.new_empty(x.shape[0] // slots, x.shape[1])
+    collect(x.contiguous(), inverse, out)
+    return (out,)
+
+
+@kernel
+def add_partials(partials: tensor, out: tensor, length: tensor, WIDTH: constexpr) -> None:
+    ROWS: constexpr = 512
+    column = tl.program_id(0) * SUMMED_COLUMNS + tl.arange(0, SUMMED_COLUMNS)
+    total = tl.zeros([ROWS, SUMMED_COLUMNS], tl.float32)
+    for start in range(0, length, ROWS):
+        row = start + tl.arange(0, ROWS)
+        total += load_rows(partials, row.to(tl.int64) * WIDTH, row < length, column, column < WIDTH)
+    tl.store(out + column, tl.sum(total, 0), column < WIDTH)
+
+
+def add_up(partials: Tensor, dtype: torch.dtype) -> Tensor:
+    """A parameter's gradient, from each program's share of it. One launch both adds and rounds."""
+    out = partials.new_empty(partials.shape[1:], dtype=dtype)
+    width = out.numel()
+    launch(
+        add_partials, blocks(width, SUMMED_COLUMNS.value), partials, out, partials.shape[0], width
+    )
+    return out

@@ -13,6 +13,7 @@ from triton.language import constexpr, tensor
 from memlayers.ops.kernels import rows
 from memlayers.ops.kernels.launch import contiguous
 from memlayers.ops.kernels.tiles import kernel
+from memlayers.ops.kernels.tiling import blocks
 from memlayers.ops.types import Filter, Inputs, State
 
 COLUMNS = 32
@@ -143,12 +144,12 @@ def step(
     numbers = contiguous(log_decay, inputs.angle, strength, *(noise or (None,) * 3)[:3])
     groups, cov, u, cov_tiles = 1, None, None, 0
     if noise is not None:
-        groups, cov, cov_tiles = noise.obs_var.shape[3], state.cov, rows.blocks(dim, COLUMNS)
+        groups, cov, cov_tiles = noise.obs_var.shape[3], state.cov, blocks(dim, COLUMNS)
         u = state.mean.new_empty(batch, heads, groups, dim)
     decays = log_decay.shape[3] if log_decay is not None and log_decay.ndim == 4 else 1
     tensors = q, k, v, numbers, slots, state.mean, cov, u, y, state.mean.shape[0]
     shape = heads, heads // key_heads, dim, groups, value_dim // groups, decays, erase, COLUMNS
-    for mean_tiles in [0] * (noise is not None) + [rows.blocks(value_dim // groups, COLUMNS)]:
+    for mean_tiles in [0] * (noise is not None) + [blocks(value_dim // groups, COLUMNS)]:
         tiles = mean_tiles + cov_tiles
         programs, constants = batch * heads * groups * tiles, (*shape, mean_tiles, tiles)
         rows.launch_early(step_slots, programs, *tensors, *constants, enable_fp_fusion=False)

@@ -11,6 +11,7 @@ from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import rows
 from memlayers.ops.kernels.launch import Tensors, opaque
+from memlayers.ops.kernels.tiling import blocks
 
 BLOCK = constexpr(1024)
 
@@ -37,7 +38,7 @@ def swiglu(x: Tensor, dout: Tensor | None) -> Tensors:
     """SiLU of the first half times the second; or, given that product's gradient, the one of x."""
     width = x.shape[-1] // 2
     out = x.new_empty(*x.shape[:-1], width) if dout is None else torch.empty_like(x)
-    programs = x.numel() // x.shape[-1] * rows.blocks(width, BLOCK.value)
+    programs = x.numel() // x.shape[-1] * blocks(width, BLOCK.value)
     rows.launch(gate_halves, programs, x, out, dout, width)
     return (out,)
 

@@ -14,7 +14,7 @@ TABLE_ROWS = constexpr(tiling.TABLE_ROWS)
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)
 
 # Sizes that change from call to call must not make Triton compile again.
-SIZES = ["sequences", "length", "piece_size", "attempt"]
+SIZES = ["sequences", "length", "piece_size", "attempt", "steps", "period"]
 kernel = triton.jit(do_not_specialize=SIZES)
 
 
@@ -146,14 +146,16 @@ def prefetch(x: tensor, start: tensor, rows: tensor, stride: tensor, WIDTH: cons
         LINES: constexpr = triton.next_power_of_2((WIDTH + LINE - 1) // LINE)
         line = tl.arange(0, CHUNK * LINES)
         row, column = line // LINES, tl.minimum(line % LINES * LINE, WIDTH - 1)
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
-            "=r,l,r",
-            [x + start + (row * stride + column), rows - row],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+        prefetch_lines(x + start + (row * stride + column), rows - row)
+
+
+@triton.jit
+def prefetch_lines(at: tensor, wanted: tensor) -> None:
+    """Prefetch each address where `wanted` is positive."""
+    code: constexpr = (
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }"
+    )
+    tl.inline_asm_elementwise(code, "=r,l,r", [at, wanted], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -1,19 +1,24 @@
 """What a kernel is compiled for. Tiles follow from the shapes and the device: no autotuning."""
 
 import functools
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import triton
+from torch import Tensor
 
 CHUNK = 64
+SPAN = 2 * CHUNK
 TABLE_ROWS = 4
-# Gluon changes with each release, so only one that was tested on a GPU takes it.
-GLUON_TESTED = triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret
+# Gluon and the launcher change with each release, so only one that was tested on a GPU takes them.
+TESTED_TRITON = triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret
 
 
-@dataclass(frozen=True)
-class Gpu:
+def blocks(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+class Gpu(NamedTuple):
     multiprocessors: int
     shared_memory: int
     hopper: bool = False
@@ -40,8 +45,7 @@ def gpu_of(device: torch.device) -> Gpu:
     )
 
 
-@dataclass(frozen=True)
-class Spec:
+class Spec(NamedTuple):
     """A kernel's compile-time constants. Batch size and length are never among them."""
 
     heads: int
@@ -51,12 +55,20 @@ class Spec:
     float32: bool
     diagonal: bool  # a decay for each channel
     erase: bool = False
+    paired: bool = False  # states are recorded only at the borders of spans, which are two chunks
     key_tile: int = 64
     value_tile: int = 64
     warps: int = 4
     stages: int = 1
+    scanners: int = 1  # groups of four warps in a fused scan, each with its own tile of the values
     prefetch: bool = False  # the next chunk, where shared memory has no room for a second stage
     registers: int | None = None  # a limit for each thread, to fit more programs at once
+
+    @staticmethod
+    def of(k: Tensor, heads: int, value_dim: int, log_decay: Tensor | None, erase: bool) -> "Spec":
+        heads, key_heads, key_dim = int(heads), int(k.shape[2]), int(k.shape[3])
+        float32, diagonal = k.dtype == torch.float32, log_decay is not None and log_decay.ndim == 4
+        return Spec(heads, heads // key_heads, key_dim, int(value_dim), float32, diagonal, erase)
 
     @property
     def operand_dtype(self) -> torch.dtype:
@@ -68,16 +80,16 @@ class Spec:
 
     @property
     def key_tiles(self) -> int:
-        return -(-self.key_dim // self.key_tile)
+        return blocks(self.key_dim, self.key_tile)
 
     @property
     def value_tiles(self) -> int:
-        return -(-self.value_dim // self.value_tile)
+        return blocks(self.value_dim, self.value_tile)
 
     @property
     def key_rows(self) -> int:
         """The keys' channels, padded to a whole number of tiles of any size."""
-        return -(-self.key_dim // 128) * 128
+        return blocks(self.key_dim, 128) * 128
 
     @property
     def value_rows(self) -> int:
@@ -86,7 +98,13 @@ class Spec:
     @property
     def summary_rows(self) -> int:
         """A piece's summary holds a state, and then a transition with a row for each key."""
-        return self.value_rows + -(-self.key_dim // self.value_tile) * self.value_tile
+        return self.value_rows + blocks(self.key_dim, self.value_tile) * self.value_tile
+
+
+def suits_gluon(spec: Spec, k: Tensor) -> bool:
+    """Whether the kernels in Gluon can serve a call with these keys."""
+    whole_blocks = spec.key_dim % 16 == spec.value_dim % 16 == 0
+    return TESTED_TRITON and whole_blocks and k.dtype == torch.bfloat16 and gpu_of(k.device).hopper
 
 
 def _tile(dim: int, largest: int) -> int:
@@ -97,20 +115,20 @@ def _tile(dim: int, largest: int) -> int:
 @functools.cache
 def square(spec: Spec) -> Spec:
     """Tiles of 64 × 64, which one group of four warps multiplies."""
-    return replace(spec, key_tile=64, value_tile=64)
+    return spec._replace(key_tile=64, value_tile=64)
 
 
 @functools.cache
 def whole_rows(spec: Spec, warps: int) -> Spec:
     """For kernels with no products, which take all of a key at once."""
-    return replace(spec, key_tile=_tile(spec.key_dim, 256), warps=warps)
+    return spec._replace(key_tile=_tile(spec.key_dim, 256), warps=warps)
 
 
 @functools.cache
 def for_mean_prepare(spec: Spec, gpu: Gpu) -> Spec:
     if spec.diagonal or spec.float32 or not gpu.roomy:
         return square(spec)
-    return replace(spec, key_tile=_tile(spec.key_dim, 128), registers=168)
+    return spec._replace(key_tile=_tile(spec.key_dim, 128), registers=168)
 
 
 @functools.cache
@@ -118,19 +136,18 @@ def for_products(spec: Spec, gpu: Gpu) -> Spec:
     """For the kernels that multiply each chunk's tokens by its recorded states."""
     if spec.float32 or not gpu.roomy:
         return square(spec)
-    return replace(square(spec), stages=3 if spec.diagonal or spec.value_dim > 128 else 2)
+    return square(spec)._replace(stages=3 if spec.diagonal or spec.value_dim > 128 else 2)
 
 
 @functools.cache
 def for_mean_scan(spec: Spec, gpu: Gpu, streams: int, training: bool) -> Spec:
     """`streams` counts the tensors in key space that each chunk loads."""
     if spec.float32 or not gpu.roomy:
-        return replace(square(spec), prefetch=True)
+        return square(spec)._replace(prefetch=True)
     # With three streams only one program fits a multiprocessor, so it had better be a wide one.
     wide = streams >= 3 and 64 < spec.key_dim <= 128 and spec.value_dim > 64
     crowded = streams >= 3 and spec.key_dim > (192 if streams == 3 else 128)
-    return replace(
-        spec,
+    return spec._replace(
         key_tile=_tile(spec.key_dim, 64 if 128 < spec.key_dim <= 192 else 256),
         value_tile=_tile(spec.value_dim, 128 if wide else 64),
         warps=8 if wide else 4,
@@ -141,16 +158,27 @@ def for_mean_scan(spec: Spec, gpu: Gpu, streams: int, training: bool) -> Spec:
 
 @functools.cache
 def for_join(scan: Spec) -> Spec:
-    return replace(square(scan), warps=4, stages=scan.stages if scan.key_dim <= 128 else 1)
+    return square(scan)._replace(warps=4, stages=scan.stages if scan.key_dim <= 128 else 1)
 
 
 @functools.cache
 def for_gain_scan(spec: Spec, gpu: Gpu) -> Spec:
     lean = spec.float32 or not gpu.roomy
     tile = _tile(spec.key_dim, 64 if lean or 128 < spec.key_dim <= 192 else 128)
-    return replace(spec, key_tile=tile, warps=8 if tile == 128 else 4)
+    return spec._replace(key_tile=tile, warps=8 if tile == 128 else 4)
 
 
 @functools.cache
-def for_gluon_mean_scan(spec: Spec) -> Spec:
-    return replace(spec, key_tile=_tile(spec.key_dim, 256), value_tile=64, warps=4, stages=1)
+def for_gluon_mean_scan(spec: Spec, fused: bool) -> tuple[Spec, ...]:
+    """The form for a full GPU comes first, and that for one with room to spare last."""
+    spec = spec._replace(key_tile=_tile(spec.key_dim, 256), value_tile=64, warps=4, stages=1)
+    if fused and spec.key_tile <= 128 and spec.value_tiles % 2 == 0:
+        return spec._replace(scanners=2, registers=168), spec
+    return (spec,)
+
+
+@functools.cache
+def for_gluon_gradients(spec: Spec) -> Spec:
+    """Each pass over the values serves one tile of the keys."""
+    tile = _tile(spec.key_dim, 64 if 128 < spec.key_dim <= 192 else 128)
+    return spec._replace(key_tile=tile, value_tile=64, warps=8, stages=1)
