@@ -1,6 +1,7 @@
 """From projections to q, k and v: the short causal convolution, SiLU and unit length."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,16 +31,17 @@ class ShortConvolution(nn.Module):
         nn.init.uniform_(self.weight, -bound, bound)
 
     def forward(self, x: Tensor, segments: Segments, history: Tensor | None) -> Tensor:
-        """Convolve [rows, C]."""
-        rows, reach, segment = x.shape[0], self.reach, segments.segment
-        taps = widen(self.weight).T.contiguous().unbind()
-        padded = F.pad(x, (0, 0, reach, 0))
-        time = torch.arange(rows, device=x.device) - segments.cu_seqlens[segment]
-        y = x * taps[reach]
-        for tap in range(reach):
-            shifted = _or_history(padded[tap : tap + rows], history, segment, time + tap - reach)
-            y.addcmul_(shifted, taps[tap])  # in place, or autocast would save float32 copies
-        return y.to(x.dtype)
+        """Convolve [rows, C], with each segment laid out after its history: no tap needs a mask."""
+        reach, starts = self.reach, segments.cu_seqlens[:-1]
+        spaced = x.new_zeros(x.shape[0] + reach * starts.shape[0], x.shape[1])
+        if history is not None:
+            gaps = torch.arange(reach * starts.shape[0], device=x.device)
+            gaps = gaps + starts.repeat_interleave(reach)
+            spaced.index_copy_(0, gaps, history.flatten(0, 1).to(x.dtype))
+        windows = torch.arange(x.shape[0], device=x.device) + reach * segments.segment
+        spaced.index_copy_(0, windows + reach, x)
+        y = _SlidingSum.apply(spaced, widen(self.weight).T.contiguous())
+        return y.to(x.dtype).index_select(0, windows)
 
     def next_history(
         self, inputs_of: Callable[[Tensor], Tensor], segments: Segments, history: Tensor | None
@@ -58,6 +60,29 @@ class ShortConvolution(nn.Module):
         window = torch.cat([history[chosen], x[:, None]], 1)
         history[chosen] = window[:, 1:].to(history.dtype)
         return (window * widen(self.weight).T).sum(1).to(x.dtype)
+
+
+class _SlidingSum(torch.autograd.Function):
+    """y[i] = Σₜ taps[t] · x[i + t]. Autograd's own backward would fill a whole tensor a tap."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, taps: Tensor) -> Tensor:
+        ctx.save_for_backward(x, taps)
+        reach = taps.shape[0] - 1
+        y = x[reach:] * taps[reach]
+        for tap in range(reach):
+            y.addcmul_(x[tap : tap + y.shape[0]], taps[tap])
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        x, taps = ctx.saved_tensors
+        dx, d_taps = dy.new_zeros(x.shape), []
+        for tap in range(taps.shape[0]):
+            window = slice(tap, tap + dy.shape[0])
+            dx[window].addcmul_(dy, taps[tap])
+            d_taps.append((dy * x[window]).sum(0))
+        return dx, torch.stack(d_taps)
 
 
 def _or_history(inputs: Tensor, history: Tensor | None, segment: Tensor, time: Tensor) -> Tensor:
