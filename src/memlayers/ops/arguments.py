@@ -54,9 +54,14 @@ def check_inputs(
             raise TypeError(
                 f"state has type {type(state).__name__}, but must be an ops.State or None"
             )
-        shape = (count_sequences(v, cu_seqlens), v.shape[2], dim, v.shape[3])
-        mean = _state_part("state.mean", state.mean, v, "[N, H, D, m]", shape)
+        mean = check_mean(state.mean, k, v, count_sequences(v, cu_seqlens))
     return Inputs(q, k, v, log_decay, angle, mean, cu_seqlens, return_state)
+
+
+def check_mean(mean: Tensor, k: Tensor, v: Tensor, total: int) -> Tensor:
+    """The means of `total` states."""
+    shape = (total, v.shape[2], k.shape[3], v.shape[3])
+    return _state_part("state.mean", mean, v, "[N, H, D, m]", shape)
 
 
 def check_filter(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memlayers.ops.arguments import check_filter, check_inputs, per_token
+from memlayers.ops.arguments import check_filter, check_inputs, check_mean, per_token
 from memlayers.ops.dispatch import resolve_backend
 from memlayers.ops.matrices import turn_cov, turn_rows
 from memlayers.ops.types import Filter, Inputs, State, state_dtype
@@ -48,17 +48,16 @@ def step(
     controls = {name: value for name, value in controls.items() if value is not None}
     _check_controls(rule, controls)
     inputs = check_inputs(q, k, v, log_decay, angle, None, None, True)
-    q, k, v = inputs[:3]
+    k, v = inputs.k, inputs.v
     _check_slots(state, slots, v)
-    if rule != "bayesian":
-        state = State(state.mean)
-    # The ops' checks want one state for each row. These views stand for the chosen ones.
-    chosen = State._make(x if x is None else x[:1].expand(len(v), *x.shape[1:]) for x in state)
-    check_inputs(q, k, v, None, None, chosen, None, True)
+    check_mean(state.mean, k, v, len(state.mean))
+    state = state if rule == "bayesian" else State(state.mean)
     strength = noise = None
     if rule == "bayesian":
+        # The filter's check wants one covariance for each row. This view stands for them.
+        cov = None if state.cov is None else state.cov[:1].expand(len(v), *state.cov.shape[1:])
         variances = controls["process_var"], controls["obs_var"], 1.0
-        noise = check_filter(inputs, *variances, controls.get("log_carry"), chosen)
+        noise = check_filter(inputs, *variances, controls.get("log_carry"), State(state.mean, cov))
     elif controls:
         strength = per_token(*controls.popitem(), v)
     arguments = inputs, strength, noise, rule != "additive", state, slots
