@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from difflib import get_close_matches
 
+HUB_PREFIX = "hub:"
 MOST_LISTED = 40
 
 

@@ -152,14 +152,15 @@ def test_our_options_survive_the_round_trip(tmp_path, options):
     assert torch.equal(load_from_fla(tmp_path / "fla")(ids).logits, model(ids).logits)
 
 
-def test_a_hub_name_fetches_no_code(tmp_path, monkeypatch):
-    source, asked = write(tmp_path / "cache"), []
+@pytest.mark.parametrize("prefix", ["", "hub:"])
+def test_a_hub_name_fetches_no_code(prefix, tmp_path, monkeypatch):
+    hub, asked = {"someone/model": write(tmp_path / "cache")}, []
     monkeypatch.setattr(
         converter,
         "snapshot_download",
-        lambda _, allow_patterns: asked.extend(allow_patterns) or source,
+        lambda name, allow_patterns: asked.extend(allow_patterns) or hub[name],
     )
-    assert_logits(load_from_fla("someone/model"), GATED, fla_tensors(GATED))
+    assert_logits(load_from_fla(f"{prefix}someone/model"), GATED, fla_tensors(GATED))
     assert asked and not any(pattern.endswith((".py", ".bin*")) for pattern in asked)
 
 

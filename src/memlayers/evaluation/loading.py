@@ -13,8 +13,7 @@ from transformers import (
 )
 
 from memlayers.model.fla_format import MODEL_TYPES as FLA_TYPES
-from memlayers.names import check_choice
-from memlayers.training.documents import HUB_PREFIX
+from memlayers.names import HUB_PREFIX, check_choice
 from memlayers.training.tokenizer import load_tokenizer
 
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from memlayers.model import fla_format, llama_format
 from memlayers.model.causal_lm import MemoryForCausalLM
 from memlayers.model.config import MemoryConfig
+from memlayers.names import HUB_PREFIX
 
 logger = logging.getLogger(__name__)
 
@@ -171,8 +172,9 @@ def _fetch(source: str | Path, formats: _Formats = _FLA) -> Path:
         return Path(source)
     if Path(source).exists():
         raise ValueError(f"{source}: give the folder that holds config.json, not one of its files")
+    source = str(source).removeprefix(HUB_PREFIX)
     try:
-        folder = Path(snapshot_download(str(source), allow_patterns=["config.json"]))
+        folder = Path(snapshot_download(source, allow_patterns=["config.json"]))
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise FileNotFoundError(f"{source}: no such folder, nor a Hub model ({cause})") from None
@@ -180,9 +182,9 @@ def _fetch(source: str | Path, formats: _Formats = _FLA) -> Path:
     if stored.get("model_type") != MemoryConfig.model_type:
         _read_config(stored, source, formats)  # refuse before the long download
     wanted = ["config.json", "generation_config.json", "model*.safetensors*", *_TOKENIZER_FILES]
-    folder = Path(snapshot_download(str(source), allow_patterns=wanted))
+    folder = Path(snapshot_download(source, allow_patterns=wanted))
     if not any(folder.glob("model*.safetensors")):
-        snapshot_download(str(source), allow_patterns=["pytorch_model*.bin*"])
+        snapshot_download(source, allow_patterns=["pytorch_model*.bin*"])
     return folder
 
 

@@ -16,7 +16,6 @@ from memlayers.model import MemoryConfig, MemoryForCausalLM
 from memlayers.model.config import ATTENTION
 from memlayers.model.convert import load_any
 from memlayers.names import check_choice
-from memlayers.training.documents import HUB_PREFIX
 
 EVERY = 6  # by default, the last layer of each so many is replaced
 
@@ -32,7 +31,7 @@ def load_teacher(source: str | Path) -> MemoryForCausalLM:
 
 
 def open_teacher(source: str | Path) -> tuple[MemoryForCausalLM, Path]:
-    model, folder = load_any(str(source).removeprefix(HUB_PREFIX))
+    model, folder = load_any(source)
     return model.float(), folder
 
 

@@ -14,8 +14,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO, Any, NamedTuple
 
+from memlayers.names import HUB_PREFIX
+
 END_OF_TEXT = "<|endoftext|>"
-HUB_PREFIX = "hub:"
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 PIECE_LENGTH = 1 << 16  # characters
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from memlayers.names import HUB_PREFIX
 from memlayers.training.documents import END_OF_TEXT, Piece
 
 SAMPLE_LENGTH = 100_000_000  # characters that a BPE is learned from, which bounds its memory
@@ -37,6 +38,7 @@ def learn_tokenizer(pieces: Iterable[Piece], vocab_size: int) -> PreTrainedToken
 
 def load_tokenizer(name: str | Path) -> PreTrainedTokenizerFast:
     """The tokenizer of a run, a token folder, a model folder or a Hub model."""
+    name = str(name).removeprefix(HUB_PREFIX)
     if Path(name).is_file():
         raise ValueError(f"{name}: give the folder that holds the tokenizer, not one of its files")
     try:
