@@ -1,5 +1,6 @@
 """Finds the device and the other processes, and spreads a model over them."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,6 +30,8 @@ def distribute(model: nn.Module, accelerator: Accelerator, shard: bool) -> nn.Mo
     shard = shard or accelerator.distributed_type == DistributedType.FSDP
     if not shard or not accelerator.use_distributed:
         return accelerator.prepare_model(model)
+    # A block also returns views, of its mixer's input and output, which nothing changes in place.
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPBlock\) returned a view")
     # accelerate ignores its FSDP plugin on CPUs. PyTorch's own call works alike on every device.
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
     block_names = getattr(model, "_no_split_modules", None) or ()
