@@ -72,7 +72,8 @@ class _SlidingSum(torch.autograd.Function):
         y = x[reach:] * taps[reach]
         for tap in range(reach):
             y.addcmul_(x[tap : tap + y.shape[0]], taps[tap])
-        return y
+        # Compiled by torch 2.11, returning what an in-place op returned would lose the gradient.
+        return y.detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
