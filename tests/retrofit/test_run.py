@@ -57,10 +57,13 @@ def test_the_command_trains_a_student_and_both_controls_and_reports(folder):
     for trained in (out, *(out / "controls").iterdir()):
         changed = {n for n, x in teacher.items() if not torch.equal(weights(trained)[n], x)}
         assert changed == {name for name in teacher if name.startswith("model.layers.1.mixer.")}
-    assert MemoryForCausalLM.from_pretrained(out).config.layer_config("bayesian").carry == 1
+    new = load_teacher(out).config.layer_config("bayesian")
+    assert (new.carry, new.learned_carry) == (1, True)
     assert CliRunner().invoke(app, ["generate", str(out), "a", "--max-tokens=2"]).exit_code == 0
     assert "finished run" in command(folder).stderr
-    assert "needles, mean" in command(folder, "--overwrite", "--controls", "none").stdout
+    again = command(folder, "--overwrite", "--controls", "none", "--no-learned-carry")
+    assert "needles, mean" in again.stdout
+    assert not load_teacher(out).config.layer_config("bayesian").learned_carry
     assert not (out / "controls").exists()
 
 
@@ -92,6 +95,12 @@ def test_a_finished_training_run_is_not_taken_for_a_student(folder):
     train_language_model(tiny_run(folder / "a.txt", train__steps=1), folder / "out")
     with pytest.raises(FileExistsError, match="holds a finished run"):
         run(folder)
+
+
+def test_a_swap_that_changes_nothing_is_pointed_out(folder):
+    options = "--no-report", "--controls", "none", "--overwrite"
+    assert "gated_deltanet already" in command(folder, *options, "--preset=gated_deltanet").stderr
+    assert "already" not in command(folder, *options).stderr
 
 
 @pytest.mark.parametrize("preset", ["bayesian", "mom", "mamba2"])
@@ -138,7 +147,7 @@ def stop_at(*counts):
 
 
 def test_a_retrofit_resumes_in_the_student_and_in_a_control(folder):
-    options = {"layers": [1], "controls": "matched", "learned_carry": True}
+    options = {"layers": [1], "controls": "matched"}
     options["settings"] = {"retrofit.ramp": 0.7}
     run(folder, "unbroken", **options)
     on_progress = stop_at(1, 9)

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 
+from memlayers import MemoryConfig
 from memlayers.evaluation.needles import score_needles
 from memlayers.retrofit.study import run, teacher
 from memlayers.retrofit.study.plan import Study
@@ -31,6 +32,15 @@ def test_each_student_is_compared_with_a_control_that_has_its_loss(study, monkey
     pairs = [(pair["model"], pair["baseline"]) for pair in report["comparisons"]]
     matched = {model for model, baseline in pairs if losses[model] == losses.get(baseline)}
     assert matched == set(run.STUDENTS)
+    configs = {name: MemoryConfig.from_pretrained(study.out / name) for name in run.STUDENTS}
+    learned = [name for name, one in configs.items() if one.layer_config("bayesian").learned_carry]
+    assert learned == ["exact-learned"]
+
+
+def test_a_layer_out_of_range_is_refused_before_the_teacher_trains(study):
+    with pytest.raises(ValueError, match="layer 2 is out of range"):
+        run.run_study(replace(study, layers=(2,)), workers=0)
+    assert not study.out.exists()
 
 
 @pytest.mark.parametrize(("scores", "kept"), [([0, 40, 70, 90], 6), ([0, 5, 15, 10], 6)])

@@ -26,7 +26,7 @@ def assert_same_logits(student, teacher):
     [
         ("gated_deltanet", {}, None, {}),
         ("gated_deltanet", {"expand_v": 2.0, "num_key_heads": 1, "conv_size": 0}, None, {}),
-        ("gated_deltanet", {}, "bayesian", {"learned_carry": True, "noise_groups": 2}),
+        ("gated_deltanet", {}, "bayesian", {"learned_carry": False, "noise_groups": 2}),
         ("gated_deltanet", {}, "mom", {}),
         ("gated_deltanet", {}, "mom_bayesian", {"num_memories": 3}),
         ("deltanet", {}, None, {}),
@@ -45,6 +45,31 @@ def test_the_exact_start_gives_the_teachers_logits(tmp_path, old, old_options, n
     assert_same_logits(student, teacher)
     student.save_pretrained(tmp_path)
     assert_same_logits(MemoryForCausalLM.from_pretrained(tmp_path), teacher)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "start", "options", "learned"),
+    [
+        ("gated_deltanet", "bayesian", "auto", {}, True),
+        ("mom", "mom_bayesian", "exact", {}, True),
+        ("gated_deltanet", "bayesian", "auto", {"learned_carry": False}, False),
+        ("gated_deltanet", "bayesian", "paper", {}, False),
+        ("gated_deltanet", "mom", "exact", {}, False),
+        ("bayesian", "mom_bayesian", "exact", {}, False),
+        ("transformer", "bayesian", "auto", {}, False),
+    ],
+)
+def test_a_carry_that_rises_is_learned_by_default(old, new, start, options, learned):
+    swap = Swap.plan(MemoryConfig.from_preset(old, "tiny"), [1], new, start, options)
+    assert swap.config.layer_config(new).learned_carry == learned
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_a_student_can_be_the_next_teacher(learned):
+    teacher = start_student(memory_teacher(), [1], start="paper", learned_carry=learned)
+    assert_same_logits(start_student(teacher, [2], start="exact"), teacher)
+    with pytest.raises(ValueError, match="another rule"):
+        start_student(teacher, [1, 2], start="exact")
 
 
 def test_the_papers_start_is_the_papers_layer_with_the_teachers_projections():
@@ -74,6 +99,8 @@ def test_every_sixth_layer_is_the_default(depth, layers):
         ("gla", ([1], "bayesian", "exact"), {}, "another rule"),
         ("transformer", ([1], "bayesian", "exact"), {}, "have attention"),
         ("gated_deltanet", ([1], "mom"), {"num_memorys": 2}, "'num_memories'"),
+        ("gated_deltanet", ([1], "mom"), {"learned_carry": True}, "no carry to learn"),
+        ("gated_deltanet", ([1],), {"learned_carry": "no"}, "true or false"),
         ("mom", ([1], "mom"), {"top_k": 1}, "one set for each preset"),
     ],
 )

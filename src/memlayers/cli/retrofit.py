@@ -41,8 +41,11 @@ def retrofit(
         str | None, Option(help="exact or paper.", show_default="exact, where it is possible")
     ] = None,
     learned_carry: Annotated[
-        bool, Option("--learned-carry", help="Each head learns its carry, in place of 1.")
-    ] = False,
+        bool | None,
+        Option(
+            help="Each head learns its carry, in place of 1.", show_default="exact on, paper off"
+        ),
+    ] = None,
     next_token: Annotated[
         float | None,
         Option(help="Next-token loss's share of the loss.", show_default="exact 0.5, paper 0"),
@@ -83,10 +86,10 @@ def retrofit(
     if out is None:
         raise ValueError("give --out, the folder to save the student in")
     options: dict[str, Any] = {
-        "layers": _numbers("--layers", layers),
+        "layers": parse_numbers("--layers", layers),
         "preset": preset,
         "start": start,
-        "learned_carry": learned_carry or None,
+        "learned_carry": learned_carry,
         "next_token": next_token,
         "controls": controls,
         "valid": valid or None,
@@ -98,7 +101,7 @@ def retrofit(
         "steps": steps,
         "seed": seed,
         "long_text": long_text or None,
-        "lengths": _numbers("--lengths", lengths),
+        "lengths": parse_numbers("--lengths", lengths),
         "samples": samples,
         "report": False if no_report else None,
         "config": config,
@@ -124,7 +127,7 @@ def retrofit(
         print_table(*table)
 
 
-def _numbers(option: str, text: str | None) -> list[int] | None:
+def parse_numbers(option: str, text: str | None) -> list[int] | None:
     try:
         return None if text is None else [int(part) for part in text.split(",")]
     except ValueError:

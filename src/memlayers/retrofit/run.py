@@ -177,7 +177,7 @@ def train_arm(
 
     def loss(model: nn.Module, batch: Batch, weights: Weights | None = None) -> Loss:
         if swap.lifts_carry:
-            set_carry(layers, schedule.carry(trainer.step, trainer.steps), trainer.device)
+            set_carry(layers.values(), schedule.carry(trainer.step, trainer.steps), trainer.device)
         return model(batch, weights or schedule.weights(trainer.step, trainer.steps))
 
     accelerator = training.start_accelerator(train.tracker, folder.path)
@@ -225,6 +225,9 @@ def _prepare(
     if paths[0].is_relative_to(paths[1]) or paths[1].is_relative_to(paths[0]):
         raise ValueError(f"{folder.path}: the output must lie apart from the teacher's folder")
     student = Arm.student(settings, teacher.config)
+    new, old = student.swap.config, teacher.config
+    if (new.mixers, new.mixer_options) == (old.mixers, old.mixer_options):
+        logger.warning("These layers are %s already, so this only trains them", student.swap.preset)
     arms = {"student": student} | student.controls(teacher.config, settings.retrofit.controls)
     tokenizer = load_tokenizer(data.tokenizer or teacher_folder)
     if len(tokenizer) > teacher.config.vocab_size:

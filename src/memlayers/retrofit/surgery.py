@@ -1,7 +1,7 @@
 """Puts new mixers into a trained model: their options, their starting weights, and the swap."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -73,10 +73,19 @@ class Swap:
         preset = preset or ("mom_bayesian" if old and old[0].routed else "bayesian")
         check_choice("layer preset", preset, presets.PRESETS)
         inherited = _inherited_options(old[0], presets.PRESETS[preset]) if old else {}
+        joins_others = teacher.mixers.count(preset) > kinds.count(preset)
+        if joins_others:  # a model has one set of options for each preset
+            inherited = teacher.mixer_options[preset]
         config = _with_mixer(teacher, layers, preset, inherited | dict(options))
         new = config.layer_config(preset)
+        if not isinstance(new.learned_carry, bool):  # or "no" would turn it on
+            raise ValueError(f"learned_carry must be true or false, got {new.learned_carry!r}")
+        if new.learned_carry and new.rule != "bayesian":
+            raise ValueError(f"{preset} layers have no carry to learn; only Bayesian ones do")
 
         differences = [name for one in old for name in _differences(one, new)]
+        if len({one.rule for one in old}) > 1:  # the new layers' carries rise together
+            differences.append("rule")
         if start == "exact" and (ATTENTION in kinds or differences):
             cause = f"another {differences[0]}" if differences else "attention"
             raise ValueError(
@@ -84,7 +93,11 @@ class Swap:
                 "use --start paper"
             )
         exact = start != "paper" and ATTENTION not in kinds and not differences
-        return cls(layers, config, preset, exact, exact and old[0].rule != new.rule)
+        lifts_carry = exact and old[0].rule != new.rule
+        if lifts_carry and not joins_others:  # it costs less perplexity; see docs/results.md
+            options = inherited | {"learned_carry": True} | dict(options)
+            config = _with_mixer(teacher, layers, preset, options)
+        return cls(layers, config, preset, exact, lifts_carry)
 
     def new_layers(self, teacher: MemoryForCausalLM) -> nn.ModuleDict:
         """By index. Each starts with every weight that has a counterpart in the teacher's layer."""
@@ -104,9 +117,13 @@ class Swap:
 
     def at_start(self, teacher: MemoryForCausalLM, layers: nn.ModuleDict) -> MemoryForCausalLM:
         config = deepcopy(self.config)
-        if self.lifts_carry:
+        # The config can hold the carry of 0 only if no layer that is kept would take it too.
+        if self.lifts_carry and self.preset not in teacher.config.mixers:
             config.mixer_options[self.preset]["carry"] = 0.0
-        return assemble(config, teacher.state_dict(), layers.state_dict())
+        model: Any = assemble(config, teacher.state_dict(), layers.state_dict())
+        if self.lifts_carry:
+            set_carry([model.model.layers[i].mixer for i in self.layers], 0.0, model.device)
+        return model
 
 
 def assemble(
@@ -205,10 +222,9 @@ def _copy_attention(old: Attention, new: MemoryLayer) -> None:
         new.conv.weight.zero_()[:, -1] = 1
 
 
-def set_carry(layers: nn.ModuleDict, share: float, device: torch.device) -> None:
+def set_carry(layers: Iterable[Any], share: float, device: torch.device) -> None:
     """Gives Bayesian layers this share of their config's carry."""
-    layer: Any
-    for layer in layers.values():
+    for layer in layers:
         carry = share * layer.config.carry
         # A tensor, so that a compiled model is not compiled again for each value.
         log_carry = torch.full((), math.log(carry) if carry else -math.inf, device=device)

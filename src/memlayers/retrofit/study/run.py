@@ -21,6 +21,7 @@ from memlayers.retrofit.run import REPORT, Arm, Job, score, train_arm
 from memlayers.retrofit.settings import load_settings
 from memlayers.retrofit.study.plan import Study, open_corpus
 from memlayers.retrofit.study.teacher import new_teacher, save_teacher, train_teacher
+from memlayers.retrofit.surgery import Swap
 from memlayers.training.batches import PackedRows
 from memlayers.training.documents import find_sources
 from memlayers.training.folder import RunFolder
@@ -30,11 +31,12 @@ from memlayers.training.tokens import Corpus
 
 logger = logging.getLogger(__name__)
 
+_EXACT = {"retrofit.start": "exact", "model.learned_carry": False}
 STUDENTS: dict[str, dict[str, Any]] = {
     "paper": {"retrofit.start": "paper"},
-    "exact": {"retrofit.start": "exact"},
-    "exact-learned": {"retrofit.start": "exact", "model.learned_carry": True},
-    "exact-next-token": {"retrofit.start": "exact", "retrofit.next_token": 1.0},
+    "exact": _EXACT,
+    "exact-learned": _EXACT | {"model.learned_carry": True},
+    "exact-next-token": _EXACT | {"retrofit.next_token": 1.0},
 }
 # Each control has the loss of its first student, and is the baseline of them all.
 CONTROLS = {
@@ -53,11 +55,13 @@ def run_study(study: Study, workers: int = len(MODELS)) -> dict[str, Any]:
     record = out / "teacher.json"
     if (out / REPORT).exists() or (not record.exists() and any(out.glob("[!.]*"))):
         raise FileExistsError(f"{out}: is neither empty nor an unfinished study")
+    untrained = new_teacher(study)
+    Swap.plan(untrained.config, study.layers, None, "exact", {})  # refuses layers out of range
     report: dict[str, Any] = {"runs": {}, "failures": {}}
     scores = {}
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory()))
-        save_teacher(new_teacher(study), study, scratch / "teacher")
+        save_teacher(untrained, study, scratch / "teacher")
         pools: list[Executor] = [
             ProcessPoolExecutor(1, get_context("spawn"), torch.set_num_threads, (1,))
             for _ in range(workers)
