@@ -25,7 +25,8 @@ class Gains(NamedTuple):
     remainder: Tensor | None = None
     # Never read: it stands for a relative change of each w's length, [B, T, H]. Its gradient w · dw
     # is a small sum of large terms when keys repeat, but the mean pass knows it exactly, as e · dv.
-    # Ask for it only if w goes to one mean pass alone, whose errors get no gradient of their own.
+    # Ask for it only if w goes to one mean pass alone, and neither that pass's errors nor the
+    # spread get a gradient.
     stretch: Tensor | None = None
 
 

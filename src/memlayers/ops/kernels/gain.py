@@ -158,7 +158,7 @@ def gain_backward(
         writer, pivots = (writes, dcov_w, None), spread + obs_var
         ddecay, dtwist = pack.dynamics_gradients(spec, log_decay, twisted)
         unfold(pack, spec, readers, writer, -pivots, log_decay, through, (ddecay, dtwist), True)
-        args = tokens, log_decay, process_var, pull, diagonal, cov_k, (dk, dnoise, ddecay)
+        args = tokens, log_decay, process_var, pull, trace, diagonal, cov_k, (dk, dnoise, ddecay)
         pack.run(add_noise_gradients, chunks, tiling.whole_rows(spec, 1), *args)
     else:
         dk = pack.per_token(spec.heads, spec.key_dim, dtype=k.dtype)
@@ -185,6 +185,8 @@ class _GainPass(torch.autograd.Function):
     def backward(ctx: Any, *output_gradients: Tensor | None) -> Tensors:
         saved = ctx.saved_tensors
         dwrites, dspread, dfinal, _, _, dstretch = contiguous(*output_gradients)
+        if dstretch is not None:  # then nothing used the spread, though a compiler passes zeros
+            dspread = None
         if dwrites is None:
             dwrites = torch.zeros_like(saved[5])
         needs = ctx.needs_input_grad[6], ctx.needs_input_grad[0]

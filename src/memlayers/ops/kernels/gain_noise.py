@@ -96,6 +96,7 @@ def add_noise_gradients(
     log_decay: tensor,
     process_var: tensor,
     pulls: tensor,
+    traces: tensor,
     dcov_diagonal: tensor,
     scratch: tensor,
     outputs: tl.tuple,
@@ -125,7 +126,13 @@ def add_noise_gradients(
         noise = tl.load(number_at(process_var, chunk, t, SPEC)).to(tl.float32)
         dz, dk = load_token(dzs, chunk, t, SPEC), load_token(dk_out, chunk, t, SPEC)
         dk -= tl.load(number_at(pulls, chunk, t, SPEC)) * load_token(writes, chunk, t, SPEC)
-        reach += dz * load_token(k, chunk, t, SPEC, SPEC.group)
+        # The tokens' traces nearly cancel, so each is put back as it was before dz was rounded.
+        key, trace = (
+            load_token(k, chunk, t, SPEC, SPEC.group),
+            tl.load(number_at(traces, chunk, t, SPEC)),
+        )
+        lost = (trace - tl.sum(dz * key)) / tl.maximum(tl.sum(key * key), 1e-20)
+        reach += (dz + lost * key) * key
         ddecay = load_token(ddecay_out, chunk, t, SPEC) + 2 * earlier * reach
         store_token(dk_out, chunk, t, dk + (earlier + noise) * dz, SPEC)
         store_token(ddecay_out, chunk, t, ddecay, SPEC)

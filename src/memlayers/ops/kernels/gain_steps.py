@@ -130,7 +130,7 @@ def matrix_times_tokens(
         tokens = load_channels(x, chunk, column, SPEC, 1 if BACKWARD else SPEC.group)
         tile = held if SPEC.key_tiles == 1 else load_matrix(working, 0, row, column, SPEC)
         tokens = inner(tokens, border_decay(decays, chunk, column, SPEC, BACKWARD), SPEC)
-        total = dot(operand(tile, SPEC) if BACKWARD else tile, tokens, total, SPEC, SPLIT=True)
+        total = dot(tile, tokens, total, SPEC, SPLIT=not BACKWARD)
         if history_out is not None:
             store_matrix(history_out, chunk.entry, row, column, operand(tile, SPEC), SPEC)
     return outer(total, border_decay(decays, chunk, row, SPEC, BACKWARD), SPEC)
@@ -302,8 +302,7 @@ def step_backward(
         store_channels(dz_out, chunk, row, dz, SPEC)
         du = 0.5 * outer(dz, border_decay(decays, chunk, row, SPEC, False), SPEC)
         put(stash, row, du, SPEC)
-    if not SPEC.diagonal:
-        store_numbers(trace_out, chunk, trace, SPEC)
+    store_numbers(trace_out, chunk, trace, SPEC)
     publish(SPEC)
 
     for row in tl.range(0, SPEC.key_dim, SPEC.key_tile, disable_licm=True):

@@ -6,6 +6,7 @@ before goes straight to the compiled kernel.
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ _compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, 12), "memlayers-compile
 _compiling: dict[tuple[Any, ...], Future[Any]] = {}
 _starters: dict[tuple[Any, ...], Starter | None] = {}
 _size_places: dict[int, list[int]] = {}
+_loading = threading.Lock()
 _only_compile = ContextVar("only_compile", default=False)
 
 
@@ -113,11 +115,12 @@ def _compile(function: Any, args: tuple[Any, ...], constants: dict[str, Any]) ->
 def _starter(kernel: Any, device: int, named: int) -> Starter | None:
     """Load a kernel, and return the short way to run it, on a release that has been tested.
 
-    Never call this in the background: two threads that load at once can get each other's launcher.
+    Two threads that load at once can get each other's launcher, so this is never done in the
+    background.
     """
     if not TESTED_TRITON:
         return None
-    with torch.cuda.device(device):
+    with _loading, torch.cuda.device(device):
         run, stream_of = kernel.run, triton.runtime.driver.active.get_current_stream
     handles = kernel.function, kernel.packed_metadata, None, None, None
     unread = (None,) * named

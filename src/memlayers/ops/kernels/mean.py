@@ -22,7 +22,7 @@ from memlayers.ops.kernels.pack import Pack, aligned, like, total_of_group
 from memlayers.ops.kernels.tiling import CHUNK, SPAN, TABLE_ROWS, Spec
 
 if tiling.TESTED_TRITON:
-    from memlayers.ops.kernels import mean_hopper_gradients
+    from memlayers.ops.kernels import by_channel_hopper, mean_hopper_gradients
 
 WIDEST_PAIRED = 512  # values; the steps of `mean_hopper_gradients` are unrolled
 
@@ -78,15 +78,11 @@ def mean_forward(
             scales,
             (*folded, low),
         )
-        pack.run(
-            mean_prepare,
-            pack.pieces(CHUNK),
-            tiles,
-            *args,
-            skipped,
-            piece_size,
-            SOLVING=new_solves is not None,
-        )
+        chunks, solving = pack.pieces(CHUNK), new_solves is not None
+        if spec.diagonal and tiling.suits_gluon(spec, k):
+            pack.run(by_channel_hopper.mean_prepare, chunks, tiles, *args, SOLVING=solving)
+        else:
+            pack.run(mean_prepare, chunks, tiles, *args, skipped, piece_size, SOLVING=solving)
 
     y = pack.per_token(heads, value_dim, dtype=v.dtype)
     final = pack.per_sequence(heads, key_dim, value_dim) if return_state else None
@@ -173,7 +169,7 @@ def mean_backward(
         else:
             pack.run(mean_gradients, chunks, tiling.for_products(spec, gpu), *args, outputs)
     ddecay, dtwist = dynamics
-    pack.clear_margins(dq, dk, dv, dwrites, dstrength, ddecay, dtwist)
+    pack.clear_margins(dq, dk, dv, dwrites, dstrength, ddecay, dtwist, dstretch)
     dq, dk = total_of_group(dq, spec.group), total_of_group(dk, spec.group)
     return dtwist, dstretch, dq, dk, dv, dwrites, dstrength, ddecay, dmean
 

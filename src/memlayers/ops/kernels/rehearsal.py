@@ -4,6 +4,7 @@ One after another they would take up to a minute. The op is run on one token wit
 so it needs no list of its own kernels.
 """
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -23,6 +24,9 @@ def rehearse(rule: Callable[..., Any], backend: Any, inputs: Inputs, *rest: Any)
     given = [x.ndim if isinstance(x, Tensor) else x for x in inputs[3:]]
     form = rule, training, k.dtype, k.shape[2:], v.shape[2:], rest[-1], *given
     if form in _rehearsed or not k.is_cuda or torch.cuda.is_current_stream_capturing():
+        return
+    # Anomaly detection would check the unfilled buffers; and no thread can start during shutdown.
+    if torch.is_anomaly_enabled() or not threading.main_thread().is_alive():
         return
     _rehearsed.add(form)
 
