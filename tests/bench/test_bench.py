@@ -13,6 +13,7 @@ from memlayers.bench.cases import DECODING, FORWARD, OURS, TRAINING, ModelCase, 
 from memlayers.bench.plot import plot
 from memlayers.bench.report import Report
 from memlayers.cli import app
+from memlayers.layers.routing import Router
 
 CPU = torch.device("cpu")
 STEPS = worker.Steps(CPU, torch.float32)
@@ -78,6 +79,12 @@ def test_rows_have_names_of_their_own_and_whole_packs(name, gpu):
 def test_each_kind_of_work_passes_its_check(timed):
     assert STEPS.warm_up(timed)["correct"]
     assert STEPS.time_wall(timed)["least_flops"] > 0
+
+
+def test_a_flipped_route_does_not_fail_a_models_check(monkeypatch):
+    route = Router.forward
+    monkeypatch.setattr(Router, "forward", lambda r, x, fused: route(r, torch.randn_like(x)))
+    assert STEPS.warm_up(job(ModelCase("model", "mom", "tiny", 2, 21)))["correct"]
 
 
 @pytest.mark.parametrize("factor", [1.01, math.nan])

@@ -35,6 +35,7 @@ class Work:
     least_flops: float = 0
     units: int = 1  # times are given per unit: in decoding, a token
     state_bytes: int | None = None
+    brief: Call | None = None  # warms up a call that is too long to repeat
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -71,10 +72,10 @@ def gpu_seconds(call: Call, device: torch.device) -> float:
     repeats = 5 if seconds(call, device) < 0.05 else 1
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         seconds(call, device, repeats)
-    kernels = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    kernels = [e for e in _events(profiler) if e.device_type() == torch.autograd.DeviceType.CUDA]
     if not kernels:
         raise RuntimeError("the profiler saw no kernels")
-    return sum(kernel.time_range.elapsed_us() for kernel in kernels) / repeats / 1e6
+    return sum(kernel.duration_ns() for kernel in kernels) / repeats / 1e9
 
 
 def extra_bytes(call: Call, device: torch.device) -> int:
@@ -86,9 +87,24 @@ def extra_bytes(call: Call, device: torch.device) -> int:
         return torch.cuda.max_memory_allocated() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         call()
-    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = _events(profiler)
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     return max(accumulate((change for _, change in changes), initial=0))
+
+
+def _events(profiler: Any) -> list[Any]:
+    """The raw ones. Turning them into Python's takes longer than the work itself."""
+    return profiler.profiler.kineto_results.events()
+
+
+def time_and_bytes(work: Work, device: torch.device) -> tuple[float, int]:
+    """`wall_seconds` and `extra_bytes`. On a GPU, one long call gives both."""
+    if work.brief is None or device.type != "cuda":
+        return wall_seconds(work.call, device), extra_bytes(work.call, device)
+    work.brief()
+    times: list[float] = []
+    extra = extra_bytes(lambda: times.append(seconds(work.call, device)), device)
+    return times[0], extra
 
 
 def describe_machine(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

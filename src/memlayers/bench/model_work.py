@@ -1,6 +1,8 @@
 """The calls, checks and least work of layers, models and decoding."""
 
 import math
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +12,16 @@ from memlayers.bench import peers
 from memlayers.bench.cases import OURS, PROMPT, ModelCase
 from memlayers.bench.measure import Check, Work, all_finite, relative_error
 from memlayers.bench.op_work import recurrence_flops
+from memlayers.layers import AttentionState
+from memlayers.layers.routing import Route, Router
 from memlayers.model import SIZES, MemoryCache, MemoryConfig, MemoryForCausalLM
 from memlayers.model.cache import CACHE_NAME
+from memlayers.model.config import ATTENTION
 from memlayers.training.plan import model_sizes
 
 CHECKED_TOKENS = 256
-PREFILL_TOKENS = 4096
+PREFILL_TOKENS = 16384
+LONGEST_ATTENDED = 2 * PREFILL_TOKENS
 PEER_NEW_TOKENS = 16  # FLA's MoM takes a fifth of a second for each
 REHEARSAL_DEPTH = 2
 
@@ -46,9 +52,7 @@ def model_work(
     model.to(device, dtype).train(backward)
     if case.kind == "decode":
         new_tokens = case.new_tokens if ours and not rehearsal else PEER_NEW_TOKENS
-        work = _decoding(
-            model, ids[:, : 2 * PREFILL_TOKENS] if rehearsal else ids, new_tokens, ours
-        )
+        work = _decoding(model, ids[:, :LONGEST_ATTENDED] if rehearsal else ids, new_tokens, ours)
     elif case.kind == "layer":
         work = _layer(model, case, backward, ours)
     else:
@@ -84,9 +88,15 @@ def _model(model: Any, ids: Tensor, backward: bool, ours: bool) -> Work:
             loss = model(ids, labels=ids, use_cache=False).loss
         return [loss, *torch.autograd.grad(loss, list(model.parameters()))] if backward else [loss]
 
+    routes: dict[Router, Route] = {}
+
     def logits(backend: str) -> Tensor:
+        """Both back ends take the first one's routes, since rounding can flip a near tie."""
         model.config.backend = backend
-        with torch.no_grad():
+        with torch.no_grad(), ExitStack() as hooks:
+            for router in (module for module in model.modules() if isinstance(module, Router)):
+                pin = router.register_forward_hook(lambda r, _, route: routes.setdefault(r, route))
+                hooks.enter_context(pin)
             logits = model(ids[-1:, :CHECKED_TOKENS], use_cache=False).logits
         model.config.backend = "auto"
         return logits
@@ -103,12 +113,9 @@ def _decoding(model: Any, ids: Tensor, new_tokens: int, ours: bool) -> Work:
     """A short prompt is part of each call. A long history is read once, and then continued."""
     held = {}
     if ids.shape[1] > PROMPT:
-        held[CACHE_NAME] = MemoryCache()
-        with torch.no_grad():
-            for piece in ids[:, :-1].split(PREFILL_TOKENS, 1):
-                model(piece, logits_to_keep=1, **held)
+        held[CACHE_NAME] = _read_history(model, ids[:, :-1])
 
-    def call() -> Tensor:
+    def call(new_tokens: int = new_tokens) -> Tensor:
         nonlocal ids
         text = model.generate(ids, max_new_tokens=new_tokens, do_sample=False, **held)
         ids = text if held else ids
@@ -126,7 +133,25 @@ def _decoding(model: Any, ids: Tensor, new_tokens: int, ours: bool) -> Work:
         return Check(shortfall, _tolerance(model.dtype), "one pass over the text")
 
     state_bytes = held[CACHE_NAME].nbytes if held else None
-    return Work(call, check, units=new_tokens, state_bytes=state_bytes)
+    brief = partial(call, 4) if held else None
+    return Work(call, check, units=new_tokens, state_bytes=state_bytes, brief=brief)
+
+
+@torch.no_grad()
+def _read_history(model: Any, ids: Tensor) -> MemoryCache:
+    """Attention would take minutes over a long history, so its keys and values are repeated."""
+    cache, length = MemoryCache(), ids.shape[1]
+    repeats = length > LONGEST_ATTENDED and set(model.config.mixers) == {ATTENTION}
+    for piece in ids.split(PREFILL_TOKENS, 1)[: 1 if repeats else None]:
+        model(piece, logits_to_keep=1, **{CACHE_NAME: cache})
+    if not repeats:
+        return cache
+    column = torch.arange(length, device=ids.device) % PREFILL_TOKENS
+    states: list[Any] = cache.states
+    states = [
+        AttentionState(k[:, :, column], v[:, :, column], real[:, column]) for k, v, real in states
+    ]
+    return MemoryCache(states, length)
 
 
 def _check(results: list[Tensor], plain: Any) -> Check:

@@ -60,10 +60,10 @@ class Steps(NamedTuple):
         work = self._work(job)
         # Waking autograd's thread is paid once a backward pass, however many ops that has.
         with torch.autograd.set_multithreading_enabled(not isinstance(job.case, OpCase)):
-            wall = measure.wall_seconds(work.call, self.device)
+            wall, extra = measure.time_and_bytes(work, self.device)
         return {
             "wall_ms": 1e3 * wall / work.units,
-            "extra_mib": measure.extra_bytes(work.call, self.device) / MIB,
+            "extra_mib": extra / MIB,
             "state_mib": work.state_bytes and work.state_bytes / MIB,
             "least_bytes": work.least_bytes,
             "least_flops": work.least_flops,
@@ -74,6 +74,8 @@ class Steps(NamedTuple):
         return {}
 
     def time_gpu(self, job: Job) -> Figures:
+        if job.suite == "history":  # reading it again would double the suite's time
+            return {}
         work = self._work(job)
         return {"gpu_ms": 1e3 * measure.gpu_seconds(work.call, self.device) / work.units}
 
