@@ -112,6 +112,7 @@ def test_the_hybrid_has_attention_at_any_depth():
         ({"mixers": ["mom", "attn"]}, "Unknown mixer 'attn'"),
         ({"mixers": "mom"}, "mixers must list"),
         ({"mixer_options": {"kda": {}}}, "Unknown mixer in mixer_options 'kda'"),
+        ({"shared_memory": "no"}, "shared_memory must be true or false"),
         ({"top_k": 9}, "top_k must be at most num_memories"),
     ],
 )

@@ -78,6 +78,9 @@ class MemoryConfig(PreTrainedConfig):
         for name in overrides:
             check_choice("option", name, [field.name for field in fields(cls)] + _MIXER_OPTIONS)
         options = {name: overrides.pop(name) for name in _MIXER_OPTIONS if name in overrides}
+        for name, value in options.items():  # the text "no" would count as true
+            if isinstance(getattr(LayerConfig, name, None), bool) and value not in (False, True):
+                raise ValueError(f"{name} must be true or false, got {value!r}.")
         settings: dict[str, Any] = SIZES[size] | overrides
         depth = settings["num_hidden_layers"]
         # A hybrid shallower than its pattern keeps the pattern's end, and so its attention.
