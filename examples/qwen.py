@@ -8,20 +8,23 @@ from transformers import Qwen3NextConfig, Qwen3NextForCausalLM
 
 from memlayers.dropin import patch_qwen
 
+GPU = torch.cuda.is_available()
+device, dtype = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
+batch, width = (4, 1024) if GPU else (1, 256)
 config = Qwen3NextConfig(
     vocab_size=1024,
-    hidden_size=256,
-    intermediate_size=512,
+    hidden_size=width,
+    intermediate_size=2 * width,
     num_hidden_layers=4,  # three of the gated delta rule, and one of attention
     mlp_only_layers=[0, 1, 2, 3],
     num_attention_heads=4,
     head_dim=64,
-    linear_num_key_heads=2,
-    linear_num_value_heads=4,
+    linear_num_key_heads=width // 128,
+    linear_num_value_heads=width // 64,
 )
 torch.manual_seed(0)
-model = Qwen3NextForCausalLM(config).to("cuda" if torch.cuda.is_available() else "cpu")
-ids = torch.randint(1024, (1, int(sys.argv[1]) if sys.argv[1:] else 2048), device=model.device)
+model = Qwen3NextForCausalLM(config).to(device, dtype)
+ids = torch.randint(1024, (batch, int(sys.argv[1]) if sys.argv[1:] else 2048), device=device)
 
 
 def step():
