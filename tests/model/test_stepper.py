@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from layers.builders import assert_close
-from memlayers.model import Stepper, causal_lm, stepper
+from memlayers.model import MemoryCache, Stepper, causal_lm, stepper
+from memlayers.model.decoder import MemoryModel
 from model.tiny import build_hybrid, build_model, tokens
 
 GREEDY = {"max_new_tokens": 6, "pad_token_id": 0}
@@ -79,3 +80,21 @@ def test_generate_reads_in_pieces_and_steps_unless_a_hook_would_be_missed(device
     model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
     assert torch.equal(model.generate(ids, attention_mask=ids != 0, **GREEDY), expected)
     assert lengths[3:] == [4, 4, 1] + [1] * 5
+
+
+@pytest.mark.parametrize(("last_is_real", "forwards"), [(True, 0), (False, 1)])
+def test_one_more_real_token_is_a_step(last_is_real, forwards, device, monkeypatch):
+    model, ids = build_hybrid().to(device).eval(), tokens(2, 9).to(device)
+    mask = torch.ones_like(ids)
+    mask[0, -1] = last_is_real
+    options = {"attention_mask": mask, "max_new_tokens": 3, "do_sample": False}
+    want = model.generate(ids, **options)
+    cache = MemoryCache()
+    with torch.no_grad():
+        model(ids[:, :-1], cache=cache)
+    calls, forward = [], MemoryModel.forward
+    monkeypatch.setattr(
+        MemoryModel, "forward", lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs)
+    )
+    assert model.generate(ids, past_key_values=cache, **options).tolist() == want.tolist()
+    assert len(calls) == forwards

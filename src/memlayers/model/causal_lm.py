@@ -154,7 +154,10 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
             repeats, remainder = divmod(input_ids.shape[0], cache.batch_size)
             if repeats > 1 and not remainder:
                 cache.batch_repeat_interleave(repeats)
-            decoding = new_tokens == 1 and not kwargs.get("is_first_iteration")
+            # A step for the first token too, since a forward holds attention's keys twice.
+            decoding = new_tokens == 1 and (
+                not kwargs.get("is_first_iteration") or _ends_in_real_ids(kwargs)
+            )
             stepping = decoding and stepper is not None and stepper.cache is cache
             if stepping and not kwargs.get("output_hidden_states"):
                 return {"input_ids": input_ids[:, -1:], "stepper": stepper}
@@ -175,6 +178,11 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
         for piece in pieces:
             piece_mask = None if mask is None else mask[:, : cache.seen_tokens + size]
             self.model(**{name: piece.to(self.device)}, attention_mask=piece_mask, cache=cache)
+
+
+def _ends_in_real_ids(prompt: dict[str, Any]) -> bool:
+    mask = prompt.get("attention_mask")
+    return prompt.get("inputs_embeds") is None and (mask is None or bool(mask[:, -1].all()))
 
 
 def _total_cross_entropy(logits: Tensor, targets: Tensor, backend: str) -> Tensor:
