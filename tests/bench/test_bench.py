@@ -1,5 +1,6 @@
 import json
 import math
+import signal
 import time
 from dataclasses import replace
 
@@ -99,18 +100,22 @@ def test_a_wrong_gradient_fails_the_check(monkeypatch, factor):
     assert STEPS.warm_up(job())["correct"] is False
 
 
-def test_a_failure_or_the_time_limit_ends_one_job():
+@pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN])
+def test_a_failure_or_the_time_limit_ends_one_job(handler, request):
+    before = signal.signal(signal.SIGINT, handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def refuse(_):
         raise ValueError("D is\ntoo large")
 
     def compile_for_ever(_):
-        while True:
+        for _ in range(3000):
             time.sleep(0.01)
 
-    request = worker.Request("", job())
-    assert worker.answer(refuse, request) == {"failure": "ValueError: D is too large"}
+    asked = worker.Request("", job())
+    assert worker.answer(refuse, asked) == {"failure": "ValueError: D is too large"}
     for deadline in (0, time.time() + 0.05):
-        late = worker.answer(compile_for_ever, request._replace(deadline=deadline))
+        late = worker.answer(compile_for_ever, asked._replace(deadline=deadline))
         assert late == {"failure": worker.OUT_OF_TIME}
 
 

@@ -113,6 +113,8 @@ def answer(step: Callable[[Job], Figures], request: Request) -> Figures:
         return {"failure": OUT_OF_TIME}
     # An interrupt ends this job alone, so the worker's earlier jobs can still be timed.
     alarm = threading.Timer(min(time_left, threading.TIMEOUT_MAX), _thread.interrupt_main)
+    # A command started in the background ignores SIGINT, and so would ignore the alarm.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         alarm.start()
         with peers.refusal_lifted() if request.lifted else nullcontext():
@@ -129,3 +131,4 @@ def answer(step: Callable[[Job], Figures], request: Request) -> Figures:
         return {"failure": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
     finally:
         alarm.cancel()
+        signal.signal(signal.SIGINT, inherited)
