@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 	$(BIN)/memlayers demo
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q
 
 package:
 	PYTHON=$(PYTHON) .ci/package $(PINS)
