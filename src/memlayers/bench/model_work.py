@@ -16,11 +16,11 @@ from memlayers.layers import AttentionState
 from memlayers.layers.routing import Route, Router
 from memlayers.model import SIZES, MemoryCache, MemoryConfig, MemoryForCausalLM
 from memlayers.model.cache import CACHE_NAME
+from memlayers.model.causal_lm import PREFILL_TOKENS
 from memlayers.model.config import ATTENTION
 from memlayers.training.plan import model_sizes
 
 CHECKED_TOKENS = 256
-PREFILL_TOKENS = 16384
 LONGEST_ATTENDED = 2 * PREFILL_TOKENS
 PEER_NEW_TOKENS = 16  # FLA's MoM takes a fifth of a second for each
 REHEARSAL_DEPTH = 2

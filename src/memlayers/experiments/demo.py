@@ -12,6 +12,7 @@ from matplotlib.ticker import PercentFormatter
 from torch import nn
 
 from memlayers import MemoryConfig, MemoryForCausalLM
+from memlayers.markdown import markdown_table
 from memlayers.tasks.collision import FLOOD_START, WRITES, collision_trajectories
 from memlayers.tasks.recall import RecallTask, accuracy
 from memlayers.training.loop import Trainer
@@ -113,8 +114,7 @@ def tables(figures: dict[str, Any]) -> list[TitledTable]:
 
 def _markdown(table: TitledTable) -> str:
     title, header, rows = table
-    lines = [f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows)]
-    return f"## {title}\n\n{''.join(lines)}"
+    return f"## {title}\n\n{markdown_table(header, rows)}"
 
 
 def _plot(figures: dict[str, Any]) -> Figure:

@@ -13,6 +13,8 @@ from memlayers.evaluation.hits import PAPER_TOKENS, hit_distances, rare_count
 from memlayers.evaluation.needle_plot import plot_needles
 from memlayers.evaluation.needles import MEAN, Z_95, Outcome, score_needles, summarise
 from memlayers.evaluation.perplexity import cut_windows, split_documents, token_losses
+from memlayers.markdown import markdown_table
+from memlayers.model.config import ATTENTION
 from memlayers.retrofit.settings import ReportSettings, RetrofitSettings
 from memlayers.tasks.needles import TASKS, Needles
 from memlayers.training.batches import PackedRows
@@ -76,7 +78,7 @@ class Exam:
             for group, mask in groups.items():
                 sums, counts = (np.add.reduceat(x, starts) for x in (by_token * mask, 1 * mask))
                 losses[group, length] = sums, counts
-        grows = "attention" in model.config.mixers
+        grows = ATTENTION in model.config.mixers
         room = ATTENTION_BATCH_TOKENS if grows else NEEDLE_BATCH_TOKENS
         outcomes = []
         for length in self.lengths:
@@ -158,10 +160,7 @@ def tables(report: Mapping[str, Any]) -> list[Table]:
 
 
 def markdown(report: Mapping[str, Any]) -> str:
-    def lines(header: list[str], rows: list[list[str]]) -> str:
-        return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
-
-    return "\n".join(lines(*table) for table in tables(report))
+    return "\n".join(markdown_table(*table) for table in tables(report))
 
 
 def write_pages(report: Mapping[str, Any], folder: Path, maps: Mapping[str, tuple]) -> None:
