@@ -1,5 +1,7 @@
 """Steps in place give what the plain forward gives."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -45,6 +47,18 @@ def test_steps_give_the_logits_and_the_state_of_a_forward(name, backend, batch, 
     last = model(ids[:, 6:], attention_mask=ids != 0, cache=cache).logits
     assert_close(torch.cat([logits, last], 1), expected[:, 3:], torch.float32)
     assert torch.equal(given[0], kept[0])
+
+
+@pytest.mark.gpu
+def test_a_later_stepper_captures_its_first_step_even_in_a_new_thread():
+    model, ids = build_model("mom", "cuda", num_hidden_layers=1), tokens(3, 7, "cuda")
+    cache = model(ids[:, :6]).past_key_values
+    first, later = Stepper(model, cache.copy()), Stepper(model, cache.copy())
+    expected = first(ids[:, 6])
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(later, ids[:, 6]).result(), expected)
+    assert first._graph is None
+    assert later._graph is not None
 
 
 def test_the_cache_may_be_reordered_resized_and_outgrown_between_steps(device, monkeypatch):

@@ -54,6 +54,14 @@ class ShortConvolution(nn.Module):
             inputs_of(last.clamp(min=0)), history, segment, last - borders[:-1, None]
         )
 
+    def history_after_batch(self, x: Tensor, history: Tensor | None) -> Tensor:
+        """`next_history` of whole rows, [B, T, C], in one launch: short prompts are host-bound."""
+        kept = max(self.reach - x.shape[1], 0)
+        x = x[:, x.shape[1] + kept - self.reach :]
+        if history is None:
+            return F.pad(x, (0, 0, kept, 0))
+        return torch.cat([history[:, self.reach - kept :].to(x.dtype), x], 1)
+
     def step(self, x: Tensor, history: Tensor, slots: Tensor | None) -> Tensor:
         """Convolve one input for each of `slots`, and move their histories on in place."""
         chosen = slice(None) if slots is None else slots

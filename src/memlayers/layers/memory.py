@@ -107,7 +107,7 @@ class MemoryLayer(nn.Module):
         convolves = (
             fused and config.conv_size > 0 and not (history is not None and history.requires_grad)
         )
-        if not (as_batch and convolves) or return_state or diagnostics:
+        if not (as_batch and convolves) or diagnostics:
             segments = Segments.of(sequences, route, config.total_memories, fused)
         if config.routed:
             by_row = self.memory_proj(x.to(by_token.dtype), segments, fused)
@@ -139,7 +139,7 @@ class MemoryLayer(nn.Module):
 
         state = None
         if return_state:
-            history = self._next_history(by_token, by_row, segments, history)
+            history = self._next_history(by_token, by_row, segments, history, shape)
             lead = (config.total_memories, sequences.total)
             held = [None if part is None else part.unflatten(0, lead) for part in (*final, history)]
             state = MemoryState._make(held)
@@ -229,8 +229,19 @@ class MemoryLayer(nn.Module):
         return activate(qkv.unflatten(0, shape), self.heads), gate, controls
 
     def _next_history(
-        self, by_token: Tensor, by_row: Tensor | None, segments: Segments, history: Tensor | None
+        self,
+        by_token: Tensor,
+        by_row: Tensor | None,
+        segments: Segments | None,
+        history: Tensor | None,
+        shape: tuple[int, ...],
     ) -> Tensor | None:
+        if not self.config.conv_size:
+            return None
+        if segments is None:
+            inputs = by_token[:, : self.in_parts.widths[0]].unflatten(0, shape)
+            return self.conv.history_after_batch(inputs, history)
+
         def inputs_of(row: Tensor) -> Tensor:
             if by_token.shape[0] == 0:
                 return by_token.new_zeros(*row.shape, sum(self.qkv_widths))
@@ -240,8 +251,6 @@ class MemoryLayer(nn.Module):
                 return inputs
             return torch.cat([inputs, by_row[row, : self.memory_parts.widths[0]]], -1)
 
-        if not self.config.conv_size:
-            return None
         return self.conv.next_history(inputs_of, segments, history)
 
     def check_state(self, state: object, num_sequences: int) -> None:

@@ -3,6 +3,7 @@
 import functools
 import threading
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,9 @@ from memlayers.ops.types import state_dtype
 
 ROOM = 1024  # tokens that attention's buffers hold beyond those seen; then they are made anew
 _CAPTURING = threading.Lock()  # threads share the stream that graphs are captured on
+# The forms of step that each model has taken. Only the first of each has to run outside a graph,
+# to compile its kernels.
+_TAKEN: WeakKeyDictionary[nn.Module, set[tuple[Any, ...]]] = WeakKeyDictionary()
 
 
 class Stepper:
@@ -67,8 +71,10 @@ class Stepper:
         if self._graph is None and self._warm:
             self._capture()
         if self._graph is None:
-            logits = self._step()  # the first step also compiles the kernels
-            self._warm = self._tokens.is_cuda and self._fused
+            logits = self._step()
+            if self._tokens.is_cuda and self._fused:
+                self._warm = True
+                _TAKEN.setdefault(self.model, set()).add(self._form)
         else:
             self._graph.replay()
             logits = self._logits.clone()
@@ -97,12 +103,14 @@ class Stepper:
         self._fused = uses_kernels(model.config.backend, weight, key_dim)
         self._tokens = weight.new_zeros(cache.batch_size, dtype=torch.long)
         self._column = weight.new_full((1,), seen, dtype=torch.long)
-        self._graph, self._warm, self._shown, self._capacity = None, False, None, 0
+        self._graph, self._shown, self._capacity = None, None, 0
         cache.states, self._buffers = states, []
         for index, state in enumerate(states):  # one at a time, so that each frees its original
             self._buffers.append(_buffer_for(state, weight.dtype))
             states[index] = _first(self._buffers[-1], seen)
         self._capacity = seen + ROOM if grows else 2**62
+        self._form = weight.device, weight.dtype, self._fused, cache.batch_size
+        self._warm = not grows and self._form in _TAKEN.get(model, ())
 
     def _step(self) -> Tensor:
         decoder, fused = self.model.model, self._fused
@@ -117,6 +125,7 @@ class Stepper:
         # Not `torch.cuda.graph`, which would empty the allocator's cache for every `generate`.
         graph = torch.cuda.CUDAGraph()
         with _CAPTURING, torch.cuda.stream(_capture_stream(self._tokens.device)):
+            torch.cuda.current_blas_handle()  # a thread's first cannot be made during a capture
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self._logits = self._step()
@@ -128,10 +137,7 @@ class Stepper:
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all captures, because cuBLAS keeps a workspace for each stream that it has seen."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
-        torch.cuda.current_blas_handle()
-    return stream
+    return torch.cuda.Stream(device)
 
 
 def _buffer_for(state: State, dtype: torch.dtype) -> State:
