@@ -8,7 +8,7 @@ from memlayers.layers import Sequences
 from memlayers.layers.norm import GatedNorm, Norm
 from memlayers.layers.recurrence import op_controls
 from memlayers.layers.routing import Segments
-from memlayers.model.causal_lm import _total_cross_entropy
+from memlayers.model.causal_lm import total_cross_entropy
 from memlayers.model.decoder import _swiglu
 
 pytest.importorskip("triton")
@@ -79,6 +79,17 @@ def test_the_convolution_of_whole_rows(batch, length, continued, dtype, device):
     compare(convolve, [x], dtype, layer.conv)
 
 
+@pytest.mark.parametrize("length", [1, 3, 5])
+@pytest.mark.parametrize("continued", [False, True])
+def test_the_history_after_whole_rows(length, continued, dtype, device):
+    conv, x = build_layer("gated_deltanet").conv, noise(2, length, 6, device=device, dtype=dtype)
+    history = noise(2, 3, 6, device=device, seed=2, dtype=dtype) if continued else None
+    segments = Segments.of(Sequences.of(x), None, 1)
+    got = conv.history_after_batch(x, history)
+    assert torch.equal(got, conv.next_history(lambda row: x.flatten(0, 1)[row], segments, history))
+    assert got.untyped_storage().nbytes() == got.nbytes  # or a state would hold the whole input
+
+
 @pytest.mark.parametrize("preset", ["mamba2", "gated_deltanet", "bayesian"])
 def test_the_controls(preset, dtype, device):
     layer = build_layer(preset, num_heads=3, num_key_heads=1).to(device)
@@ -135,6 +146,6 @@ def test_the_loss(dtype, device):
     targets = torch.tensor([4999, -100, 0, 77], device=device)
 
     def loss(fused, logits):
-        return [_total_cross_entropy(logits, targets, "triton" if fused else "chunked")[None]]
+        return [total_cross_entropy(logits, targets, "triton" if fused else "chunked")[None]]
 
     compare(loss, [logits], dtype)

@@ -14,6 +14,7 @@ from memlayers.experiments.runs import Figures, Request, Run, sizes_of
 from memlayers.layers import Attention, LayerOutput
 from memlayers.layers.linear import INIT_STD, uses_kernels
 from memlayers.layers.norm import Norm
+from memlayers.model.causal_lm import total_cross_entropy
 from memlayers.model.config import ATTENTION
 from memlayers.model.decoder import MLP
 from memlayers.tasks.addressed import QUERY
@@ -75,7 +76,8 @@ def _mixer(config: MemoryConfig, name: str, fixed: dict[str, float] | None) -> n
 def recall_loss(model: Any, batch: Batch) -> Loss:
     logits, outputs = model(batch)
     answers = batch["answers"]
-    loss = F.cross_entropy(logits.flatten(0, 1).float(), answers.flatten())
+    total = total_cross_entropy(logits.flatten(0, 1), answers.flatten(), model.config.backend)
+    loss = total / answers.numel()
     figures = {"loss": loss, "accuracy": (logits.argmax(2) == answers).float().mean()}
     if "rivals" in batch and not model.training:
         chances = logits.float().softmax(2).gather(2, torch.stack([answers, batch["rivals"]], 2))

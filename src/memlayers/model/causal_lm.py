@@ -103,7 +103,7 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
                 num_items_in_batch = count.clamp(min=1)
             else:
                 balance_loss = balance_loss * count / num_items_in_batch
-            total = _total_cross_entropy(logits.flatten(0, 1), targets, self.config.backend)
+            total = total_cross_entropy(logits.flatten(0, 1), targets, self.config.backend)
             lm_loss = total / num_items_in_batch
             loss = lm_loss + self.config.balance_weight * balance_loss
         return CausalLMOutput(
@@ -185,7 +185,7 @@ def _ends_in_real_ids(prompt: dict[str, Any]) -> bool:
     return prompt.get("inputs_embeds") is None and (mask is None or bool(mask[:, -1].all()))
 
 
-def _total_cross_entropy(logits: Tensor, targets: Tensor, backend: str) -> Tensor:
+def total_cross_entropy(logits: Tensor, targets: Tensor, backend: str) -> Tensor:
     if uses_kernels(backend, logits):
         from memlayers.ops.kernels.loss import TotalCrossEntropy
 
