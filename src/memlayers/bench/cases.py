@@ -136,6 +136,8 @@ def _untuned(gpu: bool) -> Iterator[Case]:
     total = batch * length
     uneven = (total - 1501, 1, 7, 1000, 63, 2, 300, 128)
     many = (*[1, 3, 17, 107] * (total // 256), total // 2)
+    documents = tuple(total // 5 // n for n in range(64, 0, -1))  # a few long, most short
+    documents = (total - sum(documents), *documents)
     packed = base._replace(batch=1, length=total)
     gated_delta = partial(OpCase, "delta", "scalar", peers=("fla", "transformers"))
     for shape in (
@@ -149,7 +151,7 @@ def _untuned(gpu: bool) -> Iterator[Case]:
         _shape(batch, length, heads // 2, 64, 128),
     ):
         yield gated_delta(shape)
-    yield from (gated_delta(packed, pack) for pack in (uneven, many))
+    yield from (gated_delta(packed, pack) for pack in (uneven, many, documents))
     yield OpCase("delta", "diagonal", odd)
     yield from (OpCase("additive", kind, odd) for kind in ("diagonal", "scalar"))
     yield OpCase("bayesian", "scalar", odd, peers=("gated_kalmanet",))

@@ -15,6 +15,8 @@ from memlayers.ops.kernels.tiles import kernel
 from memlayers.ops.kernels.tiling import CHUNK, SPAN, Spec, blocks
 from memlayers.ops.types import count_sequences
 
+MANY_WAVES, FINER = 8, 2
+
 
 @functools.cache
 class constants_of:  # noqa: N801
@@ -62,10 +64,13 @@ class Pack(NamedTuple):
     def piece_size(self, programs: int, capacity: int, shortest: int, unit: int = CHUNK) -> int:
         """Where to cut sequences that take `programs` programs each, to keep `capacity` busy.
 
-        Cutting doubles the work, so it pays only for sequences well above an even share.
+        Cutting doubles the work, so it pays only for sequences well above an even share. But in a
+        pack that takes many waves of programs, a long sequence is rare and may start last.
         """
         share = max(blocks(self.tokens * programs, capacity), shortest)
-        if self.sequences * programs * 3 > capacity:
+        if self.cu_seqlens is not None and self.sequences * programs > MANY_WAVES * capacity:
+            share = max(share // FINER, shortest)
+        elif self.sequences * programs * 3 > capacity:
             share *= 3 if self.cu_seqlens is None else 2
         size = share if self.length > 2 * share else self.length + 1
         return blocks(size, unit) * unit
