@@ -49,8 +49,20 @@ class MemoryCache(Cache):
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors().values())
 
+    @property
+    def is_initialized(self) -> bool:
+        return bool(self.states)
+
+    def has_previous_state(
+        self, layer_idx: int | None = None, state_idx: int | None = None
+    ) -> bool:
+        return bool(self.states)
+
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.seen_tokens
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return -1  # transformers' word for no limit
 
     def copy(self) -> "MemoryCache":
         """A cache that advances on its own."""

@@ -52,10 +52,11 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
         use_cache: bool | None = None,
         cu_seqlens: Tensor | None = None,
         output_hidden_states: bool | None = None,
-        logits_to_keep: int = 0,
+        logits_to_keep: int | Tensor = 0,
         num_items_in_batch: Tensor | int | None = None,
         cache: MemoryCache | None = None,
         stepper: Stepper | None = None,
+        output_attentions: bool | None = None,
     ) -> CausalLMOutput:
         """Predict each next token.
 
@@ -66,12 +67,15 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
                 padded with empty ones. Unlike `position_ids`, they cost no wait on the host.
             labels: [B, T], not shifted; −100 is ignored, and so is each document's first token.
             use_cache: By default, true with a cache, or in evaluation without labels or packs.
-            logits_to_keep: Project only this many last tokens; 0 is all.
+            logits_to_keep: Project only this many last tokens (0 is all), or these positions.
             num_items_in_batch: The targets in a whole accumulated batch. The losses are then this
                 call's share of that batch's.
             cache: Another name for `past_key_values`.
             stepper: Takes the one token in `input_ids`. `generate` passes it, and nothing else.
+            output_attentions: Must not be true. PEFT passes it to every model.
         """
+        if output_attentions:
+            raise ValueError("This model makes no attention weights: drop output_attentions.")
         if stepper is not None and input_ids is not None:
             stepped: dict[str, Any] = {CACHE_NAME: stepper.cache}
             stepped["logits"] = stepper(input_ids.squeeze(1))[:, None]
@@ -90,7 +94,8 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
             output_hidden_states,
             return_dict=True,
         )
-        logits = self.lm_head(decoded.last_hidden_state[:, -logits_to_keep:])
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = self.lm_head(decoded.last_hidden_state[:, kept])
         loss, lm_loss, balance_loss = None, None, decoded.balance_loss
         if labels is not None:
             if labels.shape != logits.shape[:2]:
@@ -141,7 +146,12 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
         model_kwargs[CACHE_NAME] = cache
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
 
-    def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare_inputs_for_generation(
+        self, input_ids: Any, *args: Any, inputs_embeds: Any = None, **kwargs: Any
+    ) -> Any:
+        """`generate` takes `inputs_embeds` only from a model that names it here."""
+        kwargs["inputs_embeds"] = inputs_embeds
+        kwargs.pop("tokenizer", None)  # it is for `stop_strings`, but `generate` hands it on
         cache, new_tokens = kwargs.get(CACHE_NAME), kwargs.get("next_sequence_length")
         stepper = kwargs.pop("stepper", None)
         if isinstance(cache, MemoryCache) and cache.states:
@@ -159,7 +169,8 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
                 not kwargs.get("is_first_iteration") or _ends_in_real_ids(kwargs)
             )
             stepping = decoding and stepper is not None and stepper.cache is cache
-            if stepping and not kwargs.get("output_hidden_states"):
+            wants_more = kwargs.get("output_hidden_states") or kwargs.get("output_attentions")
+            if stepping and not wants_more:
                 return {"input_ids": input_ids[:, -1:], "stepper": stepper}
         inputs = super().prepare_inputs_for_generation(input_ids, *args, **kwargs)  # type: ignore[misc]
         inputs.pop("position_ids", None)  # they never restart here, and finding that out is a wait

@@ -122,6 +122,7 @@ class MemoryPreTrainedModel(PreTrainedModel):
     config_class = MemoryConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
+    _supports_sdpa = True  # so that scripts which ask for it by name can load this model
     _no_split_modules = ["Block"]  # noqa: RUF012
     _is_stateful = True  # so `generate` refuses assisted decoding, which has to roll back
 
@@ -193,6 +194,8 @@ class MemoryModel(MemoryPreTrainedModel):
             )[:3]
             balance_losses.append(loss)
         x = self.norm(x, uses_kernels(self.config.backend, x))
+        # Under a `device_map`, each block leaves its loss on its own device.
+        balance_loss = torch.stack([loss.to(x.device) for loss in balance_losses]).sum()
 
         if use_cache:  # only now, so that an error in any layer leaves the cache as it was
             cache = MemoryCache() if cache is None else cache
@@ -201,7 +204,7 @@ class MemoryModel(MemoryPreTrainedModel):
         return DecoderOutput(
             last_hidden_state=x,
             hidden_states=(*hidden_states, x) if output_hidden_states else None,
-            balance_loss=torch.stack(balance_losses).sum() / max(self.routed_layers, 1),
+            balance_loss=balance_loss / max(self.routed_layers, 1),
             sequences=sequences,
             **held,
         )
