@@ -36,6 +36,43 @@ def load_border(cu_seqlens: tensor, index: tensor, length: tensor) -> tensor:
 
 
 @triton.jit
+def _last_sequence(
+    target: tensor, size: tensor, cu_seqlens: tensor, sequences: tensor, length: tensor
+) -> tensor:
+    """The last whose first piece of `size` has a number up to `target`; with no size, whose first
+    token has."""
+    sequence, beyond = sequences * 0, sequences
+    while beyond - sequence > 1:
+        middle = (sequence + beyond) // 2
+        first = load_border(cu_seqlens, middle, length)
+        if size is not None:
+            first = first // size + middle
+        sequence = tl.where(first <= target, middle, sequence)
+        beyond = tl.where(first <= target, beyond, middle)
+    return sequence
+
+
+@triton.jit
+def _extent(sequence: tensor, cu_seqlens: tensor, length: tensor) -> tuple[tensor, tensor, tensor]:
+    """A sequence's first token, its length, and its first chunk's slot."""
+    if cu_seqlens is None:
+        return sequence.to(tl.int64) * length, length, sequence * ((length + CHUNK - 1) // CHUNK)
+    else:
+        begin = load_border(cu_seqlens, sequence, length)
+        count = load_border(cu_seqlens, sequence + 1, length) - begin
+        return begin, count, begin // CHUNK + sequence
+
+
+@triton.jit
+def _piece(sequence: tensor, head: tensor, index: tensor, extent: tl.tuple, size: tensor) -> Piece:
+    begin, count, slot = extent
+    left = count - index * size
+    left = tl.where((index == 0) | ((index > 0) & (left > 0)), left, -1)
+    token = begin.to(tl.int64) + index * size
+    return Piece(sequence.to(tl.int64), head, index, token, left, slot + index * (size // CHUNK))
+
+
+@triton.jit
 def find_piece(
     program: tensor,
     size: tensor,
@@ -52,28 +89,39 @@ def find_piece(
     number = program // SPEC.heads
     if cu_seqlens is None:
         pieces = tl.maximum((length + size - 1) // size, 1)
-        sequence = number // pieces
-        index = number % pieces
-        begin = sequence.to(tl.int64) * length
-        count = length
-        slot = sequence * ((length + CHUNK - 1) // CHUNK)
+        sequence, index = number // pieces, number % pieces
+        extent = _extent(sequence, cu_seqlens, length)
     else:
-        sequence = number * 0
-        beyond = sequences
-        while beyond - sequence > 1:
-            middle = (sequence + beyond) // 2
-            reached = load_border(cu_seqlens, middle, length) // size + middle <= number
-            sequence = tl.where(reached, middle, sequence)
-            beyond = tl.where(reached, beyond, middle)
-        begin = load_border(cu_seqlens, sequence, length)
-        count = load_border(cu_seqlens, sequence + 1, length) - begin
-        index = number - begin // size - sequence
-        slot = begin // CHUNK + sequence
-    left = count - index * size
-    left = tl.where((index == 0) | ((index > 0) & (left > 0)), left, -1)
-    token = begin.to(tl.int64) + index * size
-    slot += index * (size // CHUNK)
-    return Piece(sequence.to(tl.int64), program % SPEC.heads, index, token, left, slot)
+        sequence = _last_sequence(number, size, cu_seqlens, sequences, length)
+        extent = _extent(sequence, cu_seqlens, length)
+        index = number - extent[0] // size - sequence
+    return _piece(sequence, program % SPEC.heads, index, extent, size)
+
+
+@triton.jit
+def find_cut(
+    program: tensor,
+    size: tensor,
+    cu_seqlens: tensor,
+    sequences: tensor,
+    length: tensor,
+    SPEC: constexpr,
+    AFTER: constexpr,
+) -> Piece:
+    """The piece before a border, or AFTER it. This needs no program for each uncut sequence.
+
+    Program n looks at border n + 1. A border has the number token // size, so if there is one, the
+    piece before it holds the token (n + 1) · size − 1.
+    """
+    token = (program // SPEC.heads + 1).to(tl.int64) * size - 1
+    if cu_seqlens is None:
+        sequence = (token // length).to(tl.int32)
+    else:
+        sequence = _last_sequence(token, None, cu_seqlens, sequences, length)
+    extent = _extent(sequence, cu_seqlens, length)
+    index = ((token - extent[0]) // size).to(tl.int32)
+    cut = (token >= extent[0]) & (extent[1] - index * size > size)
+    return _piece(sequence, program % SPEC.heads, tl.where(cut, index + AFTER, -1), extent, size)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from memlayers.ops.kernels.chunks import CHUNK, Piece, chunk_of, find_piece
+from memlayers.ops.kernels.chunks import CHUNK, Piece, chunk_of, find_cut
 from memlayers.ops.kernels.decay import LOG2_E, floored
 from memlayers.ops.kernels.tiles import kernel, load_keys, load_numbers
 
@@ -35,8 +35,8 @@ def find_tails(
     BACKWARD: constexpr,
 ) -> None:
     """Store how many chunks come before each tail, in the order of the scan."""
-    piece = find_piece(tl.program_id(0), piece_size, cu_seqlens, sequences, length, SPEC)
-    if (piece.left < 0) | (piece.index == 0 if BACKWARD else piece.left <= piece_size):
+    piece = find_cut(tl.program_id(0), piece_size, cu_seqlens, sequences, length, SPEC, BACKWARD)
+    if piece.left < 0:
         return
     chunks = tl.cdiv(tl.minimum(piece.left, piece_size), CHUNK)
     skipped, surviving = chunks, 0.0

@@ -58,7 +58,7 @@ def run_scan(scan: Scan) -> None:
     if prepare and not fused:
         prepare(pack, None, size)
     if size < pack.length:
-        borders = _find_borders(scan, spec, size, pack.tokens // size + 1, fused)
+        borders = _find_borders(scan, spec, size, fused)
     else:
         borders = pack.like.new_empty(0, dtype=torch.float32)
     args: tuple[Any, ...] = prepared, inputs[0], (inputs[2], borders), outputs, size
@@ -74,24 +74,22 @@ def run_scan(scan: Scan) -> None:
         # Compile what other sizes would need now, so that none of them has to wait.
         for form in forms:
             pack.run(kernel, 0, form, *args, **flags)
-        _find_borders(scan._replace(pack=pack.emptied()), spec, size, 0, fused)
+        _find_borders(scan._replace(pack=pack.emptied()), spec, size, fused)
 
 
-def _find_borders(scan: Scan, spec: Spec, size: int, count: int, unprepared: bool) -> Tensor:
-    """The true states at `count` borders between pieces of this size."""
-    pack, pieces, backward = scan.pack, scan.pack.pieces(size), scan.prepare is None
-    shape = count, spec.heads, spec.summary_rows, spec.key_dim
+def _find_borders(scan: Scan, spec: Spec, size: int, unprepared: bool) -> Tensor:
+    """The true states at the borders between pieces of this size."""
+    pack, cuts, backward = scan.pack, scan.pack.tokens // size, scan.prepare is None
+    shape = cuts + 1, spec.heads, spec.summary_rows, spec.key_dim
     borders, skips = pack.like.new_empty(shape, dtype=torch.float32), None
     if scan.along_keys:
         skips = pack.like.new_empty(shape[:2], dtype=torch.int32)
         tensors = scan.prepared[1], *scan.numbers, skips
-        pack.run(find_tails, pieces, tiling.whole_rows(spec, 4), *tensors, size, BACKWARD=backward)
+        pack.run(find_tails, cuts, tiling.whole_rows(spec, 4), *tensors, size, BACKWARD=backward)
     if scan.prepare and unprepared:
         scan.prepare(pack, skips, size)
     args = scan.prepared, *scan.inputs, borders, skips, *(None,) * len(scan.outputs), size
-    pack.run(
-        mean_scan, pieces * spec.summary_rows // spec.value_tile, spec, *args, BACKWARD=backward
-    )
+    pack.run(mean_scan, cuts * spec.summary_rows // spec.value_tile, spec, *args, BACKWARD=backward)
     tiles, flags = tiling.for_join(spec), {"SCAN": constants_of(spec), "BACKWARD": backward}
-    pack.run(join_pieces, pack.sequences * tiles.value_tiles, tiles, borders, skips, size, **flags)
+    pack.run(join_pieces, cuts * tiles.value_tiles, tiles, borders, skips, size, **flags)
     return borders

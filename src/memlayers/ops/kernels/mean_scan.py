@@ -14,6 +14,7 @@ from memlayers.ops.kernels.chunks import (
     Chunk,
     chunk_ahead,
     chunk_of,
+    find_cut,
     find_piece,
     find_record,
 )
@@ -207,13 +208,16 @@ def mean_scan(
     ROWS: constexpr = SPEC.summary_rows if SUMMARY else SPEC.value_rows
     program = tl.program_id(0) // (ROWS // SPEC.value_tile)
     row = tl.program_id(0) % (ROWS // SPEC.value_tile) * SPEC.value_tile
-    piece = find_piece(program, piece_size, cu_seqlens, sequences, length, SPEC)
+    if SUMMARY:
+        piece = find_cut(program, piece_size, cu_seqlens, sequences, length, SPEC, BACKWARD)
+    else:
+        piece = find_piece(program, piece_size, cu_seqlens, sequences, length, SPEC)
     has_values = row < SPEC.value_rows
     if BACKWARD:
         first, last = piece.left <= piece_size, piece.index == 0
     else:
         first, last = piece.index == 0, piece.left <= piece_size
-    if (piece.left < 0) | (SUMMARY & (last | (first & ~has_values))):
+    if (piece.left < 0) | (SUMMARY & first & ~has_values):
         return
     entry = piece.sequence * SPEC.heads + piece.head
     border = piece.token // piece_size * SPEC.heads + piece.head
@@ -291,9 +295,9 @@ def join_pieces(
     HEIGHT: constexpr = SCAN.summary_rows
     program = tl.program_id(0) // SPEC.value_tiles
     row = tl.program_id(0) % SPEC.value_tiles * SPEC.value_tile
-    sequence = find_piece(program, length + 1, cu_seqlens, sequences, length, SPEC)
+    sequence = find_cut(program, piece_size, cu_seqlens, sequences, length, SPEC, False)
     count = (sequence.left - 1) // piece_size
-    if count < 2:
+    if (sequence.index != 0) | (count < 2):
         return
     border = (
         sequence.token // piece_size + (count if BACKWARD else 1)

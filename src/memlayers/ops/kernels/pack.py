@@ -15,8 +15,6 @@ from memlayers.ops.kernels.tiles import kernel
 from memlayers.ops.kernels.tiling import CHUNK, SPAN, Spec, blocks
 from memlayers.ops.types import count_sequences
 
-MANY_WAVES, FINER = 8, 2
-
 
 @functools.cache
 class constants_of:  # noqa: N801
@@ -68,10 +66,9 @@ class Pack(NamedTuple):
         pack that takes many waves of programs, a long sequence is rare and may start last.
         """
         share = max(blocks(self.tokens * programs, capacity), shortest)
-        if self.cu_seqlens is not None and self.sequences * programs > MANY_WAVES * capacity:
-            share = max(share // FINER, shortest)
-        elif self.sequences * programs * 3 > capacity:
-            share *= 3 if self.cu_seqlens is None else 2
+        waves = self.sequences * programs / capacity
+        if waves > 1 / 3:
+            share *= 3 if self.cu_seqlens is None else 2 if waves <= 4 else 1
         size = share if self.length > 2 * share else self.length + 1
         return blocks(size, unit) * unit
 
