@@ -174,6 +174,8 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
                 return {"input_ids": input_ids[:, -1:], "stepper": stepper}
         inputs = super().prepare_inputs_for_generation(input_ids, *args, **kwargs)  # type: ignore[misc]
         inputs.pop("position_ids", None)  # they never restart here, and finding that out is a wait
+        if _masks_nothing(inputs):  # whole rows take fewer kernels
+            del inputs["attention_mask"]
         if inputs.get("logits_to_keep") == 1 and not inputs.get("output_hidden_states"):
             self._read_all_but_the_last_piece(inputs)
         return inputs
@@ -189,6 +191,15 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
         for piece in pieces:
             piece_mask = None if mask is None else mask[:, : cache.seen_tokens + size]
             self.model(**{name: piece.to(self.device)}, attention_mask=piece_mask, cache=cache)
+
+
+def _masks_nothing(inputs: dict[str, Any]) -> bool:
+    """A mask of the wrong shape is left for the decoder to refuse."""
+    mask, cache, ids = (inputs.get(name) for name in ("attention_mask", CACHE_NAME, "input_ids"))
+    if mask is None or ids is None:
+        return False
+    seen = cache.seen_tokens if isinstance(cache, MemoryCache) else 0
+    return mask.shape == (len(ids), seen + ids.shape[1]) and bool(mask.all())
 
 
 def _ends_in_real_ids(prompt: dict[str, Any]) -> bool:

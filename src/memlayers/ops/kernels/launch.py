@@ -24,6 +24,7 @@ Tensors = tuple[Tensor | None, ...]
 Starter = Callable[[int, list[Any]], None]
 
 _INTERPRETED = triton.knobs.runtime.interpret
+_PLAIN = frozenset([type(None), bool, int, float, str])
 _compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, 12), "memlayers-compile")
 _compiling: dict[tuple[Any, ...], Future[Any]] = {}
 _starters: dict[tuple[Any, ...], Starter | None] = {}
@@ -75,20 +76,17 @@ def compiling_ahead() -> Iterator[None]:
 
 def _describe(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
     """All that a compiled kernel may assume about each argument; and what the kernel is given."""
-    kinds: list[Any] = []
-    values: list[Any] = []
-    for x in args:
-        if isinstance(x, Tensor):
-            address = x.data_ptr()
-            kinds.append((x.dtype, x.get_device(), address & 15 == 0))
-            values.append(address)
-        elif type(x) is tuple:
-            inner = _describe(x)
-            kinds.append(tuple(inner[0]))
-            values.append(tuple(inner[1]))
-        else:
-            kinds.append(x)
-            values.append(x)
+    kinds, values = list(args), list(args)
+    for index, x in enumerate(args):
+        kind = type(x)
+        if kind in _PLAIN:  # most are, and this is far quicker than asking for a subclass
+            continue
+        if kind is tuple:
+            inner_kinds, inner_values = _describe(x)
+            kinds[index], values[index] = tuple(inner_kinds), tuple(inner_values)
+        elif isinstance(x, Tensor):
+            values[index] = address = x.data_ptr()
+            kinds[index] = x.dtype, x.get_device(), address & 15 == 0
     return kinds, values
 
 
