@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from memlayers import MemoryForCausalLM, ops
 from memlayers.cli import app
-from memlayers.model import convert as converter
+from memlayers.model import checkpoint_files
 from memlayers.model.convert import convert, load_from_fla
 from model.tiny import build_model
 from support.tolerances import assert_close
@@ -156,7 +156,7 @@ def test_our_options_survive_the_round_trip(tmp_path, options):
 def test_a_hub_name_fetches_no_code(prefix, tmp_path, monkeypatch):
     hub, asked = {"someone/model": write(tmp_path / "cache")}, []
     monkeypatch.setattr(
-        converter,
+        checkpoint_files,
         "snapshot_download",
         lambda name, allow_patterns: asked.extend(allow_patterns) or hub[name],
     )

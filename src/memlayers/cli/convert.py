@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from memlayers.cli.output import JsonOption, print_figures
+from memlayers.resources import quick_imports
 
 
 def convert(
@@ -14,6 +15,7 @@ def convert(
     as_json: JsonOption = False,
 ) -> None:
     """Convert FLA's Gated DeltaNet or MoM checkpoint to ours, or our Gated DeltaNet to FLA's."""
-    from memlayers.model.convert import convert
+    with quick_imports():
+        from memlayers.model.convert import convert
 
     print_figures(convert(source, out), as_json)

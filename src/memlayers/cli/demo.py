@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from memlayers.cli.output import JsonOption, print_figures, print_table, stderr, stdout
+from memlayers.resources import quick_imports
 
 
 def demo(
@@ -14,7 +15,8 @@ def demo(
     as_json: JsonOption = False,
 ) -> None:
     """Show what the layers do, in a few minutes on a laptop, with no data and no network."""
-    from memlayers.experiments.demo import run_demo, tables
+    with quick_imports():
+        from memlayers.experiments.demo import run_demo, tables
 
     figures = run_demo(out, seed)
     if as_json:

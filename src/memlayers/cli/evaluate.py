@@ -9,7 +9,10 @@ from typer import Argument, Option
 
 from memlayers.cli.output import JsonOption, print_figures, print_table, stdout
 from memlayers.cli.tokenize import TEXT_HELP
+from memlayers.files import check_model_folder
 from memlayers.names import check_choice
+from memlayers.resources import quick_imports
+from memlayers.training.documents import find_sources
 
 Names = list[str] | None
 Records = list[dict[str, Any]]
@@ -67,17 +70,23 @@ def evaluate(
         raise ModuleNotFoundError(
             'tasks need lm-eval: run pip install ".[eval]" in the memlayers checkout'
         )
+    check_model_folder(folder)
+    find_sources([*(text or []), *(hits or []), *(needles or [])])
 
-    from memlayers.evaluation.hits import hit_perplexity
-    from memlayers.evaluation.loading import load_model
-    from memlayers.evaluation.needles import score_needles, summarise
-    from memlayers.evaluation.perplexity import perplexity, split_documents
-    from memlayers.tasks.needles import TASKS, Needles
-    from memlayers.training.documents import find_sources
-    from memlayers.training.tokens import read_ids
+    with quick_imports():
+        from memlayers.evaluation.hits import hit_figures
+        from memlayers.evaluation.loading import load_model
+        from memlayers.evaluation.needles import score_needles, summarise
+        from memlayers.evaluation.perplexity import (
+            cut_windows,
+            perplexity_figures,
+            split_documents,
+            token_losses,
+        )
+        from memlayers.tasks.needles import TASKS, Needles
+        from memlayers.training.tokens import read_ids
 
     # All input is read before any scoring, so that a mistake in it costs no time.
-    find_sources([*(text or []), *(hits or []), *(needles or [])])
     for name in needle_task or []:
         check_choice("needle task", name, TASKS)
     model, tokenizer = load_model(folder, dtype)
@@ -89,7 +98,8 @@ def evaluate(
     if needles:
         haystack = Needles(tokenizer, read_ids(needles, tokenizer, text_field, HAYSTACK_TOKENS))
     if task:
-        from memlayers.evaluation.harness import Harness
+        with quick_imports():
+            from memlayers.evaluation.harness import Harness
 
         logging.getLogger("lm_eval").setLevel(logging.ERROR)  # it warns of its own defaults
         harness = Harness(task, data or [], include or [])
@@ -104,13 +114,12 @@ def evaluate(
         figures["needle_samples"] = [outcome._asdict() for outcome in outcomes]
     if task:
         figures["tasks"] = harness.run(model, tokenizer, context or [], batch_size, limit)
-    if text:
-        figures["text"] = [perplexity(model, documents, n, batch_size) for n in contexts]
-    if hits:
-        figures["hits"] = [
-            hit_perplexity(model, documents, training_ids, n, batch_size, max_count)
-            for n in contexts
-        ]
+    for length in contexts if text else []:
+        windows = cut_windows(documents, length)
+        scored = windows, token_losses(model, windows, batch_size), length
+        figures.setdefault("text", []).append(perplexity_figures(*scored))
+        if hits:
+            figures.setdefault("hits", []).append(hit_figures(*scored, training_ids, max_count))
 
     if as_json:
         print_figures(figures, as_json)

@@ -12,6 +12,8 @@ from memlayers.cli.tokenize import TEXT_HELP
 from memlayers.experiments import EXPERIMENTS, NEED_TEXT, SCALES, module_of
 from memlayers.experiments.workers import Workers
 from memlayers.names import check_choice
+from memlayers.resources import quick_imports
+from memlayers.training.documents import find_sources
 
 Names = list[str] | None
 
@@ -53,11 +55,14 @@ def experiment(
     if not on_text and (text or valid or long_text):
         raise ValueError(f"{names[0]} makes its own data; text is for {', '.join(NEED_TEXT)}")
 
+    find_sources([*(text or []), *(valid or []), *(long_text or [])])
+
     records, limit = {}, math.inf if time_limit is None else time_limit
     with closing(Workers(workers, limit, module_of(names[0]))) as pool:
-        from memlayers.experiments.runs import Request
-        from memlayers.experiments.sweep import Sweep
-        from memlayers.experiments.texts import Texts
+        with quick_imports():
+            from memlayers.experiments.runs import Request
+            from memlayers.experiments.sweep import Sweep
+            from memlayers.experiments.texts import Texts
 
         request = Request(scale, preset or (), seeds, max_steps, cuda_graph=cuda_graph)
         if text:

@@ -1,18 +1,20 @@
 """`memlayers generate`."""
 
-import json
 import re
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from memlayers.cli.output import checked_words
+from memlayers.files import check_model_folder
+from memlayers.resources import quick_imports
 
 # A model can spell any byte. These would be commands to the terminal, not text.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def generate(
-    folder: Annotated[Path, Argument(help="A trained model's folder.")],
+    folder: Annotated[str, Argument(help="A trained model's folder, or hub:OWNER/NAME.")],
     prompt: Annotated[str, Argument(help="The text to continue.")],
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 200,
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.8,
@@ -22,21 +24,21 @@ def generate(
     ] = None,
 ) -> None:
     """Continue a prompt with a trained model, and print the text as it comes."""
-    if not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"{folder}: holds no finished model (config.json is missing)")
+    check_model_folder(folder)
+    prompt = checked_words(prompt)
 
-    import torch
-    from transformers import TextStreamer
+    with quick_imports():
+        import torch
+        from transformers import TextStreamer
 
-    from memlayers.evaluation.loading import load_model
+        from memlayers.evaluation.loading import load_model
 
     class Printer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
             super().on_finalized_text(_CONTROL_CHARACTERS.sub("\ufffd", text), stream_end)
 
-    saved_dtype = json.loads((folder / "config.json").read_bytes()).get("dtype")
     model: Any  # the annotations of `generate` refuse its own keywords
-    model, tokenizer = load_model(folder, saved_dtype or "float32")
+    model, tokenizer = load_model(folder, "auto")
     inputs = tokenizer(prompt, return_tensors="pt", split_special_tokens=True).to(model.device)
     if not inputs["input_ids"].numel():
         raise ValueError("the prompt is empty; give some text to continue")

@@ -1,12 +1,18 @@
 """`memlayers inspect`."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from memlayers.cli.output import JsonOption, print_figures, print_table, stderr
+from memlayers.cli.output import JsonOption, checked_words, print_figures, print_table, stderr
+from memlayers.files import check_model_folder, writing_file
+from memlayers.resources import quick_imports
+from memlayers.training.documents import Piece, find_sources
+
+_FILE_NAME = re.compile(r".*\.(txt|md|jsonl?|ndjson|parquet|gz|bz2|xz|zst)", re.IGNORECASE)
 
 
 def inspect(
@@ -21,30 +27,33 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Write a page that shows what a model's memories do with a text."""
-    from memlayers.evaluation.loading import load_model
-    from memlayers.evaluation.perplexity import split_documents, tokenize_documents
-    from memlayers.inspection.page import check_page_path, render_page
-    from memlayers.inspection.summary import summarise
-    from memlayers.inspection.trace import trace_model
-    from memlayers.training.documents import Piece
-    from memlayers.training.storage import publish, staging_path
-    from memlayers.training.tokens import read_ids
+    check_model_folder(folder)
+    is_name = _FILE_NAME.fullmatch(text) or os.path.exists(os.path.expanduser(text))
+    if is_words := len(text.split()) > 1 and not is_name:
+        stderr.print("No file has that name, so the words themselves are the text.")
+    else:
+        find_sources([text])
+
+    with quick_imports():
+        from memlayers.evaluation.loading import load_model
+        from memlayers.evaluation.perplexity import split_documents
+        from memlayers.inspection.page import check_page_path, render_page
+        from memlayers.inspection.summary import summarise
+        from memlayers.inspection.trace import trace_model
+        from memlayers.training.tokens import encode, read_ids
 
     check_page_path(out)
     model, tokenizer = load_model(folder, dtype)
     wanted = max_tokens + 1  # the last is only predicted
-    if len(text.split()) > 1 and not os.path.exists(os.path.expanduser(text)):
-        stderr.print("No file has that name, so the words themselves are the text.")
-        words = os.fsencode(text).decode()  # refuses bytes that are not UTF-8
-        documents = tokenize_documents([Piece(words, True)], tokenizer, wanted)
+    if is_words:
+        (ids,) = encode([Piece(checked_words(text), True)], tokenizer, wanted)
     else:
         ids = read_ids([text], tokenizer, text_field, wanted)
-        documents = split_documents(ids, tokenizer.eos_token_id)
-    trace = trace_model(model, documents, context)
+    trace = trace_model(model, split_documents(ids, tokenizer.eos_token_id), context)
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    staging_path(out).write_text(render_page(trace, tokenizer, folder, show), encoding="utf-8")
-    publish(out)
+    with writing_file(out) as staged:
+        staged.write_text(render_page(trace, tokenizer, folder, show), encoding="utf-8")
     figures = summarise(trace, tokenizer)
     if as_json:
         print_figures(figures, as_json)

@@ -13,6 +13,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from memlayers.resources import explaining_lack_of_memory
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 
 # Under torchrun, the first process speaks for all. Users' text is never read as markup.
@@ -38,7 +40,8 @@ def with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
         try:
-            command(**arguments)
+            with explaining_lack_of_memory("try a smaller model, batch or context"):
+                command(**arguments)
         except _EXPECTED_ERRORS as error:
             if os.environ.get("MEMLAYERS_TRACEBACK"):
                 raise
@@ -49,6 +52,15 @@ def with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
             logger.removeHandler(handler)
 
     return run
+
+
+def checked_words(words: str) -> str:
+    """Python lets an argument's bytes through where they are not text, and tokenizers do not."""
+    try:
+        words.encode()
+    except UnicodeEncodeError:
+        raise ValueError("the words on the command line are not utf-8") from None
+    return words
 
 
 def print_figures(figures: Mapping[str, Any], as_json: bool) -> None:

@@ -9,6 +9,8 @@ from typer import Argument, Option
 from memlayers.cli.output import JsonOption, print_figures, print_table, stdout
 from memlayers.cli.progress import TrainingProgress
 from memlayers.cli.tokenize import TEXT_HELP
+from memlayers.resources import quick_imports
+from memlayers.training.documents import find_sources
 from memlayers.training.settings import parse_overrides
 
 Names = list[str] | None
@@ -109,9 +111,11 @@ def retrofit(
         "overwrite": overwrite,
     }
 
-    from memlayers.retrofit import retrofit
-    from memlayers.retrofit.report import tables
-    from memlayers.training.parallel import leave_processes
+    find_sources([*(text or []), *(valid or []), *(long_text or [])])
+    with quick_imports():
+        from memlayers.retrofit import retrofit
+        from memlayers.retrofit.report import tables
+        from memlayers.training.parallel import leave_processes
 
     with closing(TrainingProgress()) as progress:
         report = retrofit(teacher, text or None, out, on_progress=progress.update, **options)

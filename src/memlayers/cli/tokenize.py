@@ -6,6 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from memlayers.cli.output import JsonOption, print_figures
+from memlayers.resources import quick_imports
+from memlayers.training.documents import find_sources
 from memlayers.training.settings import DataSettings
 
 TEXT_HELP = "Text, JSON Lines or Parquet files, folders of them, or hub:OWNER/NAME."
@@ -24,7 +26,9 @@ def tokenize(
     as_json: JsonOption = False,
 ) -> None:
     """Tokenise text once, into a folder that any number of runs can train on."""
-    from memlayers.training.tokens import prepare_corpus
+    find_sources(text)
+    with quick_imports():
+        from memlayers.training.tokens import prepare_corpus
 
     settings = DataSettings(
         tokenizer=tokenizer, vocab_size=vocab_size, text_field=text_field, max_tokens=max_tokens

@@ -9,6 +9,8 @@ from typer import Argument, Option
 from memlayers.cli.output import JsonOption, print_figures
 from memlayers.cli.progress import TrainingProgress
 from memlayers.cli.tokenize import TEXT_HELP, TokenizerOption
+from memlayers.resources import quick_imports
+from memlayers.training.documents import find_sources
 from memlayers.training.settings import load_settings, parse_overrides
 
 
@@ -58,15 +60,18 @@ def train(
     given = {name: value for name, value in options.items() if value is not None}
     settings = load_settings(config, given | parse_overrides(assignments or []))
     if dry_run:
-        from memlayers.training.plan import describe_run
+        with quick_imports():
+            from memlayers.training.plan import describe_run
 
         print_figures(describe_run(settings), as_json)
         return
     if out is None:
         raise ValueError("give --out, the folder to save the model in")
+    find_sources([*settings.data.train, *settings.data.valid])
 
-    from memlayers.training.parallel import leave_processes
-    from memlayers.training.run import train_language_model
+    with quick_imports():
+        from memlayers.training.parallel import leave_processes
+        from memlayers.training.run import train_language_model
 
     with closing(TrainingProgress()) as progress:
         figures = train_language_model(settings, out, overwrite, progress.update)

@@ -7,8 +7,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import lm_eval.tasks
 from jinja2 import UndefinedError
-from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
@@ -53,13 +53,17 @@ class Harness:
     def __init__(
         self, names: Sequence[str], data: Sequence[str] = (), include: Sequence[Path] = ()
     ) -> None:
-        self.data, self.manager = LocalData(data), TaskManager(include_path=[OUR_TASKS, *include])
         self.suites = {name: SUITES.get(name) or Suite({name: None}) for name in names}
+        wanted = {task for suite in self.suites.values() for task in suite.tasks}
+        self.data, self.manager = LocalData(data), _index(wanted, [OUR_TASKS, *include])
         known = [*SUITES, *self.manager.all_tasks]
         for name in self.suites:
             check_choice("task or suite", name, known)
-        tasks = (task for suite in self.suites.values() for task in suite.tasks)
-        self.tasks = {task: self._load(task) for task in dict.fromkeys(tasks)}
+        # Each suite has its own copies, since the harness writes a suite's settings into them.
+        self.tasks = {
+            name: [loaded for task in suite.tasks for loaded in self._load(task)]
+            for name, suite in self.suites.items()
+        }
         if unused := [task for task in self.data.named if task not in self.data.used]:
             raise ValueError(f"There is data for {unused[0]!r}, which is not among the tasks.")
 
@@ -92,18 +96,18 @@ class Harness:
                     model, "causal", tokenizer=tokenizer, batch_size=batch_size, max_length=context
                 )
                 with scoring(model, context):
-                    results = self._results(wrapped, suite, limit)
+                    results = self._results(wrapped, name, limit)
                 scores += _records(name, suite, context, results)
         return scores
 
-    def _results(self, model: HFLM, suite: Suite, limit: int | None) -> dict[str, Any]:
+    def _results(self, model: HFLM, name: str, limit: int | None) -> dict[str, Any]:
         try:
             with redirect_stdout(sys.stderr):
-                return simple_evaluate(
+                return lm_eval.simple_evaluate(
                     model,
-                    tasks=[loaded for task in suite.tasks for loaded in self.tasks[task]],
+                    tasks=self.tasks[name],
                     task_manager=self.manager,
-                    gen_kwargs=suite.generation,
+                    gen_kwargs=self.suites[name].generation,
                     limit=limit,
                     bootstrap_iters=1000,
                     log_samples=False,
@@ -112,6 +116,16 @@ class Harness:
             raise ValueError(
                 f"lm-eval stopped at a context of {model.max_length} tokens. {error}"
             ) from error
+
+
+def _index(wanted: set[str], own: list[Path]) -> TaskManager:
+    """To read all of the harness's task files takes seconds, so likely folders are tried first."""
+    folders = sorted(Path(lm_eval.tasks.__file__).parent.iterdir())
+    likely = [path for path in folders if any(name.startswith(path.name) for name in wanted)]
+    manager = TaskManager(include_path=[*likely, *own], include_defaults=False)
+    if wanted <= {*manager.all_subtasks, "longbench"}:  # other groups have members elsewhere
+        return manager
+    return TaskManager(include_path=own)
 
 
 def _records(

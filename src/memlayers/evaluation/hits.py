@@ -55,10 +55,21 @@ def hit_perplexity(
     `training_ids` is the training corpus, or a stand-in, such as `Corpus.ids`. A group with no
     tokens has a perplexity of None.
     """
-    max_count = rare_count(len(training_ids)) if max_count is None else max_count
     windows = cut_windows(documents, context)
-    distance = hit_distances(windows, training_ids, max_count)
     losses = token_losses(model, windows, batch_size)
+    return hit_figures(windows, losses, context, training_ids, max_count)
+
+
+def hit_figures(
+    windows: Sequence[Tensor],
+    losses: Tensor,
+    context: int,
+    training_ids: np.ndarray,
+    max_count: int | None = None,
+) -> dict[str, Any]:
+    """The same, from the windows' `token_losses`."""
+    max_count = rare_count(len(training_ids)) if max_count is None else max_count
+    distance = hit_distances(windows, training_ids, max_count)
     groups = {"all": losses, "hits": losses[distance > 0], "others": losses[distance == 0]}
     for near, far in DISTANCES:
         groups[f"{near}-{far}"] = losses[(distance >= near) & (distance <= far)]

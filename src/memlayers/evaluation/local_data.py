@@ -1,5 +1,6 @@
 """A task's data from local files, in place of the Hub's."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from datasets import Dataset, DatasetDict
 from lm_eval.api.task import ConfigurableTask
 
-from memlayers.training.documents import JSON_SUFFIXES, json_records, read_documents
+from memlayers.training.documents import read_documents, read_records
 
 # These tasks are classes, which learn their names only after they have loaded their data.
 _CLASS_NAMES = {"FDA": "fda", "SWDE": "swde", "SQUADCompletion": "squad_completion"}
@@ -19,14 +20,16 @@ class LocalData:
     """Each place is TASK=FILE, or a folder of files named TASK_SPLIT.* or TASK.*."""
 
     def __init__(self, places: Sequence[str]) -> None:
-        self.files: dict[str, Path] = {}
+        self.files: dict[str, list[Path]] = {}
         self.named: dict[str, Path] = {}
         self.used: dict[str, Path] = {}
         for place in places:
             task, _, file = place.partition("=")
             if Path(place).is_dir():
-                paths = sorted(Path(place).iterdir())
-                self.files |= {path.name.split(".")[0].lower(): path for path in paths}
+                found = defaultdict(list)
+                for path in filter(Path.is_file, sorted(Path(place).iterdir())):
+                    found[path.name.split(".")[0].lower()].append(path)
+                self.files |= found
             elif file and Path(file).expanduser().is_file():
                 self.named[task] = Path(file).expanduser()
             else:
@@ -50,7 +53,10 @@ class LocalData:
             ConfigurableTask.download = download
 
     def _file(self, stem: str) -> Path | None:
-        return self.files.get(stem.lower())
+        paths = self.files.get(stem.lower(), [])
+        if len(paths) > 1:
+            raise ValueError(f"{paths[0]} and {paths[1].name} are both for {stem}; keep one")
+        return paths[0] if paths else None
 
     def _splits(self, task: Any) -> DatasetDict | None:
         config = task.config
@@ -72,14 +78,14 @@ class LocalData:
 
 
 def _read_rows(path: Path) -> Dataset:
-    if not JSON_SUFFIXES & {suffix.lower() for suffix in path.suffixes}:
+    if (records := read_records(path)) is None:
         pages = [""]
         for piece in read_documents([path]):
             pages[-1] += piece.text
             pages += [""] * piece.ends_document
         return Dataset.from_dict({"page": pages[:-1], "text": pages[:-1]})
     rows: list[dict[str, Any]] = []
-    for place, row in json_records(path):
+    for place, row in records:
         if not isinstance(row, dict):
             raise ValueError(f"{place}: expected an object")
         # Some copies of HellaSwag have the context whole; the harness joins it from two parts.

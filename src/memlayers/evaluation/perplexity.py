@@ -9,24 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel, PreTrainedTokenizerFast
+from transformers import PreTrainedModel
 
 from memlayers.model import MemoryCache, MemoryForCausalLM
+from memlayers.resources import explaining_lack_of_memory
 from memlayers.tasks import IGNORED
-from memlayers.training.documents import Piece
-from memlayers.training.tokens import encode
 
 # The most that one call takes, so that a long context's logits are never all held.
 STEP_TOKENS = 1 << 15
 STEP_LOGITS = 1 << 27
-
-
-def tokenize_documents(
-    pieces: Iterable[Piece], tokenizer: PreTrainedTokenizerFast, max_tokens: int | None = None
-) -> list[Tensor]:
-    """Each document's ids, closed by the end-of-text token as in training."""
-    ids = np.concatenate(list(encode(pieces, tokenizer, max_tokens)))
-    return split_documents(ids, tokenizer.eos_token_id)
 
 
 def split_documents(ids: np.ndarray, end_id: int) -> list[Tensor]:
@@ -55,11 +46,9 @@ def scoring(model: PreTrainedModel, length: int) -> Iterator[None]:
         raise ValueError(f"this model reads at most {positions:,} tokens, not {length:,}")
     was_training = model.training
     try:
-        with torch.no_grad():
+        with torch.no_grad(), explaining_lack_of_memory("try a smaller batch or context"):
             model.eval()
             yield
-    except torch.OutOfMemoryError as error:
-        raise MemoryError("the device ran out of memory; try a smaller batch or context") from error
     finally:
         model.train(was_training)
 
@@ -106,11 +95,16 @@ def perplexity(
 ) -> dict[str, Any]:
     """Cuts each document into windows, each read from an empty memory."""
     windows = cut_windows(documents, context)
+    return perplexity_figures(windows, token_losses(model, windows, batch_size), context)
+
+
+def perplexity_figures(windows: Sequence[Tensor], losses: Tensor, context: int) -> dict[str, Any]:
+    """From the windows' `token_losses`."""
     counts = [len(window) - 1 for window in windows]
     tokens = sum(counts)
     return {
         "context": context,
-        "perplexity": perplexity_of(token_losses(model, windows, batch_size)),
+        "perplexity": perplexity_of(losses),
         "tokens": tokens,
         "mean_history": sum(count * (count + 1) for count in counts) / (2 * tokens),
     }

@@ -7,14 +7,16 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from memlayers.files import writing_file
 from memlayers.layers.state import AttentionState, MemoryState, State
 
 FORMAT = "memlayers-cache"
 FORMAT_VERSION = 1
+WEIGHT_SAMPLE = "weight_sample"  # the tensor that tells which model a saved cache is for
 _KINDS: dict[str, type[State]] = {"memory": MemoryState, "attention": AttentionState}
 
 # What `generate` and the output classes call the cache: transformers renamed it during version 5.
@@ -92,8 +94,11 @@ class MemoryCache(Cache):
                 "rules out assisted decoding. To come back to a point, keep a cache.copy() of it."
             )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file. If that fails, an earlier file at `path` stays whole."""
+    def save(self, path: str | os.PathLike[str], model: nn.Module | None = None) -> None:
+        """Write one safetensors file. If that fails, an earlier file at `path` stays whole.
+
+        With the `model` that made the cache, the file can tell it from other models.
+        """
         names = {kind: name for name, kind in _KINDS.items()}
         metadata = {
             "format": FORMAT,
@@ -102,19 +107,19 @@ class MemoryCache(Cache):
             "layers": json.dumps([names[type(state)] for state in self.states]),
         }
         tensors = {name: part.detach().contiguous() for name, part in self._tensors().items()}
-        partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
-        try:
-            save_file(tensors, partial, metadata)
-            partial.replace(path)
-        except SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}") from error
-        finally:
-            partial.unlink(missing_ok=True)
+        if model is not None:
+            tensors[WEIGHT_SAMPLE] = _weight_sample(model)
+        with writing_file(Path(path)) as staged:
+            save_file(tensors, staged, metadata)
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], device: torch.device | str = "cpu"
+        cls,
+        path: str | os.PathLike[str],
+        device: torch.device | str = "cpu",
+        model: nn.Module | None = None,
     ) -> "MemoryCache":
+        """With a `model`, this refuses a file that was saved with another."""
         try:
             with safe_open(path, "pt") as file:
                 metadata, names = file.metadata() or {}, file.keys()
@@ -122,6 +127,11 @@ class MemoryCache(Cache):
                 tensors = {name: file.get_tensor(name).to(device, copy=True) for name in names}
         except SafetensorError as error:
             raise ValueError(f"{path} is not a whole memlayers cache: {error}") from error
+        if model is not None and WEIGHT_SAMPLE in tensors:
+            saved, own = tensors[WEIGHT_SAMPLE].cpu(), _weight_sample(model)
+            # The same weights may have been rounded to a 16-bit type.
+            if saved.shape != own.shape or not torch.allclose(saved, own, 2**-7, 1e-6):
+                raise ValueError(f"{path} comes from another model: the weights differ.")
         states = []
         for layer, name in enumerate(json.loads(metadata["layers"])):
             keys = {field: f"{layer}.{field}" for field in _KINDS[name]._fields}
@@ -147,6 +157,11 @@ def given_cache(cache: object, past_key_values: object) -> MemoryCache | None:
     if cache is not None and not isinstance(cache, MemoryCache):
         raise ValueError(f"The cache must be a MemoryCache, got {type(cache).__name__}.")
     return cache
+
+
+def _weight_sample(model: nn.Module) -> Tensor:
+    starts = [weight.detach().flatten()[:16].float().cpu() for weight in model.parameters()]
+    return torch.cat(starts)
 
 
 def _check_format(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:

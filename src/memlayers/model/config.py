@@ -78,14 +78,14 @@ class MemoryConfig(PreTrainedConfig):
         for name in overrides:
             check_choice("option", name, [field.name for field in fields(cls)] + _MIXER_OPTIONS)
         options = {name: overrides.pop(name) for name in _MIXER_OPTIONS if name in overrides}
-        for name, value in options.items():  # the text "no" would count as true
-            if isinstance(getattr(LayerConfig, name, None), bool) and value not in (False, True):
-                raise ValueError(f"{name} must be true or false, got {value!r}.")
+        for name in ("tie_word_embeddings", "use_cache"):  # the text "no" would count as true
+            if overrides.get(name, False) not in (False, True):
+                raise ValueError(f"{name} must be true or false, got {overrides[name]!r}.")
         settings: dict[str, Any] = SIZES[size] | overrides
         depth = settings["num_hidden_layers"]
         # A hybrid shallower than its pattern keeps the pattern's end, and so its attention.
         settings.setdefault("mixers", PRESETS[preset][-depth:] if isinstance(depth, int) else [])
-        given = settings.get("mixer_options") or {}
+        given = _options_by_mixer(settings.get("mixer_options"))
         memories = [mixer for mixer in settings["mixers"] if mixer != ATTENTION]
         settings["mixer_options"] = given | {
             name: options | given.get(name, {}) for name in memories
@@ -99,6 +99,9 @@ class MemoryConfig(PreTrainedConfig):
                 f"memlayers reads version {FORMAT_VERSION}. Upgrade memlayers."
             )
         check_counts(self, "vocab_size", *_SIZE_FIELDS)
+        for name in ("norm_eps", "rotary_base", "balance_weight"):
+            if not isinstance(value := getattr(self, name), int | float) or not value >= 0:
+                raise ValueError(f"{name} must be a number of at least 0, got {value!r}.")
         depth = self.num_hidden_layers
         if isinstance(self.mixers, str) or not 0 < len(self.mixers) <= depth:
             raise ValueError(
@@ -108,7 +111,7 @@ class MemoryConfig(PreTrainedConfig):
         for mixer in self.mixers:
             check_choice("mixer", mixer, [*layers.PRESETS, ATTENTION])
         memories = [mixer for mixer in dict.fromkeys(self.mixers) if mixer != ATTENTION]
-        self.mixer_options = dict(self.mixer_options or {})
+        self.mixer_options = _options_by_mixer(self.mixer_options)
         for mixer in self.mixer_options:
             check_choice("mixer in mixer_options", mixer, memories)
         for mixer in memories:
@@ -124,3 +127,10 @@ class MemoryConfig(PreTrainedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in super().to_dict().items() if name != "backend"}
+
+
+def _options_by_mixer(given: Any) -> dict[str, dict[str, Any]]:
+    given = given or {}
+    if not isinstance(given, dict) or not all(isinstance(one, dict) for one in given.values()):
+        raise ValueError(f"mixer_options must hold a table of options by mixer, got {given!r}.")
+    return dict(given)

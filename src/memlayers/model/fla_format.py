@@ -104,6 +104,17 @@ def write_config(config: MemoryConfig) -> dict[str, Any]:
     }
 
 
+def modernise(tensors: dict[str, Tensor], config: MemoryConfig) -> dict[str, Tensor]:
+    """Older files have an unused `D`, and hold the MLP's gate and up projections as one."""
+    for layer in (f"model.layers.{index}" for index in range(config.num_hidden_layers)):
+        tensors.pop(f"{layer}.attn.D", None)
+        gate, up = f"{layer}.mlp.gate_proj.weight", f"{layer}.mlp.up_proj.weight"
+        fused = (2 * config.intermediate_size, config.hidden_size)
+        if up not in tensors and gate in tensors and tensors[gate].shape == fused:
+            tensors[gate], tensors[up] = tensors[gate].chunk(2)
+    return tensors
+
+
 def tensor_views(
     model: MemoryForCausalLM, one_projection: bool = False
 ) -> list[tuple[str, Tensor]]:

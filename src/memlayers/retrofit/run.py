@@ -11,17 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
-from transformers.utils import GENERATION_CONFIG_NAME
 
 from memlayers.model import MemoryConfig, MemoryForCausalLM
+from memlayers.model.convert import load_any
 from memlayers.retrofit.distillation import NEXT_TOKEN, Distiller, Schedule, Weights
 from memlayers.retrofit.report import Exam, Scores, compare, write_pages
 from memlayers.retrofit.settings import RetrofitSettings, load_settings
-from memlayers.retrofit.surgery import Swap, assemble, load_teacher, open_teacher, set_carry
-from memlayers.training import run as training
+from memlayers.retrofit.surgery import Swap, assemble, load_teacher, set_carry
+from memlayers.training import driver
 from memlayers.training.batches import PackedRows
-from memlayers.training.checkpoints import stop_on_signals, whole_weights
+from memlayers.training.checkpoints import stop_on_signals
 from memlayers.training.documents import find_sources
 from memlayers.training.folder import RunFolder
 from memlayers.training.loop import Trainer, compute_dtype
@@ -62,7 +61,7 @@ def retrofit(
     config: str | None = None,
     settings: dict[str, Any] | None = None,
     overwrite: bool = False,
-    on_progress: training.ProgressCallback | None = None,
+    on_progress: driver.ProgressCallback | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Trains the student into `out`, then its controls, and returns the report. It resumes.
@@ -152,7 +151,7 @@ def train_arm(
     arm: Arm,
     job: Job,
     folder: RunFolder,
-    on_progress: training.ProgressCallback | None = None,
+    on_progress: driver.ProgressCallback | None = None,
 ) -> dict[str, Any]:
     """Trains and saves one model, unless `folder` has it already, and returns its figures."""
     (swap, schedule), train = arm, job.settings.train
@@ -165,7 +164,7 @@ def train_arm(
     }
     method = result | {"teacher's digest": _digest(teacher)}
     options = swap.config.mixer_options.get(swap.preset, {})
-    identity = training.run_identity(train, job.corpus, job.rows, retrofit=method, model=options)
+    identity = driver.run_identity(train, job.corpus, job.rows, retrofit=method, model=options)
     if folder.result.exists() and not folder.overwrite:
         folder.check_identity(identity)
         return read_record(folder.result)
@@ -180,28 +179,26 @@ def train_arm(
             set_carry(layers.values(), schedule.carry(trainer.step, trainer.steps), trainer.device)
         return model(batch, weights or schedule.weights(trainer.step, trainer.steps))
 
-    accelerator = training.start_accelerator(train.tracker, folder.path)
+    accelerator = driver.start_accelerator(train.tracker, folder.path)
     trainer = Trainer(Distiller(teacher, layers), train, loss, accelerator)
     tokens_per_step = train.batch_size * job.rows.context
     result["trained_parameters"] = sum(weight.numel() for weight in trainer.parameters)
-    result |= training.describe_trainer(trainer, tokens_per_step)
+    result |= driver.describe_trainer(trainer, tokens_per_step)
     logger.info(
         "Training {name} (layers {layers}, {start} start, {trained_parameters:,} parameters) "
         "for {steps:,} steps on {device}, {precision}".format(name=name, **result)
     )
     next_token_loss = partial(loss, weights=NEXT_TOKEN)
-    validate = partial(training.validation_figures, trainer, job.valid, next_token_loss)
+    validate = partial(driver.validation_figures, trainer, job.valid, next_token_loss)
     result["start_perplexity"] = validate()["valid_perplexity"]
     logger.info("Validation perplexity at the start: %.2f", result["start_perplexity"])
-    training.resume_or_begin(trainer, folder, identity, asdict(job.settings))
+    driver.resume_or_begin(trainer, folder, identity, asdict(job.settings))
     with stop_on_signals(trainer):
-        result |= training.run_to_end(
+        result |= driver.run_to_end(
             trainer, job.rows, validate, folder, tokens_per_step, on_progress
         )
-        weights = whole_weights(trainer)
-        if accelerator.is_main_process:
-            _save(swap.config, weights, job.teacher, folder.path)
-        training.finish_run(accelerator, folder, job.corpus.tokenizer, result)
+        save = partial(_save, swap.config, teacher.generation_config.eos_token_id)
+        driver.finish_run(trainer, folder, save, job.corpus.tokenizer, result)
     accelerator.free_memory()
     return result
 
@@ -220,7 +217,7 @@ def _prepare(
     if not (source and data.train):
         raise ValueError("name a teacher, and some text to train on")
     find_sources([*data.train, *data.valid, *settings.report.text])
-    teacher, teacher_folder = open_teacher(source)
+    teacher, teacher_folder = load_any(source)
     paths = teacher_folder.resolve(), folder.path.resolve()
     if paths[0].is_relative_to(paths[1]) or paths[1].is_relative_to(paths[0]):
         raise ValueError(f"{folder.path}: the output must lie apart from the teacher's folder")
@@ -238,7 +235,7 @@ def _prepare(
 
     accelerator = make_accelerator()
     with accelerator.main_process_first():
-        corpus, rows, valid = training.prepare_rows(data, train.seed, folder, tokenizer)
+        corpus, rows, valid = driver.prepare_rows(data, train.seed, folder, tokenizer)
     if rows.rows_per_epoch < train.batch_size:
         raise ValueError(
             f"too little text: {len(rows.ids):,} tokens to train on do not fill one batch of "
@@ -278,14 +275,12 @@ def _logit_error(teacher: MemoryForCausalLM, student: MemoryForCausalLM, ids: Te
     return float((got - wanted).abs().max())
 
 
-def _save(config: MemoryConfig, weights: dict[str, Tensor], teacher: Path, out: Path) -> None:
-    """From a `Distiller`'s weights."""
+def _save(config: MemoryConfig, ends: Any, weights: dict[str, Tensor], out: Path) -> None:
+    """From a `Distiller`'s weights. `ends` are the tokens at which the teacher stops."""
     parts = (
         {name.removeprefix(part): x for name, x in weights.items() if name.startswith(part)}
         for part in ("teacher.", "layers.")
     )
     model = assemble(config, *parts)
-    if (teacher / GENERATION_CONFIG_NAME).is_file():  # with the tokens that end a chat's turn
-        ends = GenerationConfig.from_pretrained(teacher).eos_token_id
-        model.generation_config.eos_token_id = config.eos_token_id if ends is None else ends
+    model.generation_config.eos_token_id = ends
     model.save_pretrained(out)

@@ -27,12 +27,7 @@ _ROUTING = ("num_memories", "top_k", "shared_memory")
 
 def load_teacher(source: str | Path) -> MemoryForCausalLM:
     """One of our checkpoints, FLA's or a Llama-style one, from a folder or the Hub, in float32."""
-    return open_teacher(source)[0]
-
-
-def open_teacher(source: str | Path) -> tuple[MemoryForCausalLM, Path]:
-    model, folder = load_any(source)
-    return model.float(), folder
+    return load_any(source)[0].float()
 
 
 def start_student(
@@ -78,8 +73,6 @@ class Swap:
             inherited = teacher.mixer_options[preset]
         config = _with_mixer(teacher, layers, preset, inherited | dict(options))
         new = config.layer_config(preset)
-        if not isinstance(new.learned_carry, bool):  # or "no" would turn it on
-            raise ValueError(f"learned_carry must be true or false, got {new.learned_carry!r}")
         if new.learned_carry and new.rule != "bayesian":
             raise ValueError(f"{preset} layers have no carry to learn; only Bayesian ones do")
 
@@ -168,10 +161,7 @@ def _with_mixer(
     kept = {old for index, old in enumerate(teacher.mixers) if index not in layers}
     others = {name: given for name, given in teacher.mixer_options.items() if name in kept}
     changes = {"mixers": mixers, "mixer_options": others | {preset: options}}
-    try:
-        config = MemoryConfig.from_dict(deepcopy(teacher.to_dict() | changes))
-    except TypeError as error:
-        raise ValueError(f"a value in the model's settings has the wrong type: {error}") from error
+    config = MemoryConfig.from_dict(deepcopy(teacher.to_dict() | changes))
     if preset in kept and config.layer_config(preset) != teacher.layer_config(preset):
         raise ValueError(
             f"the teacher's other {preset} layers have other options than the new ones would, and "

@@ -17,8 +17,9 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 
+from memlayers.files import publish, staging_path
 from memlayers.training.loop import Trainer
-from memlayers.training.storage import publish, read_record, staging_path, write_record
+from memlayers.training.storage import read_record, write_record
 
 RECORD = "checkpoint.json"
 
@@ -26,7 +27,11 @@ RECORD = "checkpoint.json"
 def save_checkpoint(trainer: Trainer, folder: Path) -> None:
     """Adds a checkpoint to `folder`, and only then removes the earlier ones."""
     path = folder / f"step-{trainer.step:09d}"
-    _transfer(dcp.save, _trained_state(trainer), staging_path(path))
+    try:
+        _transfer(dcp.save, _trained_state(trainer), staging_path(path))
+    except OSError:
+        shutil.rmtree(staging_path(path), ignore_errors=True)  # a full disk needs the room
+        raise
     if trainer.accelerator.is_main_process:
         write_record(staging_path(path) / RECORD, {"step": trainer.step})
         publish(path)
@@ -36,7 +41,7 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
 
 
 def load_checkpoint(trainer: Trainer, path: Path) -> None:
-    trainer.step = read_record(path / RECORD)["step"]
+    trainer.step = read_record(path / RECORD, "step")["step"]
     state = _trained_state(trainer)
     _transfer(dcp.load, state, path)
     set_state_dict(
@@ -52,15 +57,6 @@ def whole_weights(trainer: Trainer) -> dict[str, Any]:
     """Gathered from all processes, which must all call this, onto the first one's CPU."""
     options = StateDictOptions(full_state_dict=True, cpu_offload=True)
     return get_model_state_dict(trainer.model, options=options)
-
-
-def save_model(trainer: Trainer, folder: Path) -> None:
-    """Writes a standard transformers model, gathered from all processes if it is sharded."""
-    weights = whole_weights(trainer)
-    if trainer.accelerator.is_main_process:
-        for copy in trainer.model.all_tied_weights_keys:  # gathering has untied them
-            del weights[copy]
-        trainer.model.save_pretrained(folder, state_dict=weights)
 
 
 @contextmanager

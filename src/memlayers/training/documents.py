@@ -6,6 +6,7 @@ import importlib
 import io
 import json
 import lzma
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,11 +15,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO, Any, NamedTuple
 
+from memlayers.files import not_utf8
 from memlayers.names import HUB_PREFIX
 
 END_OF_TEXT = "<|endoftext|>"
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 PIECE_LENGTH = 1 << 16  # characters
+RECORD_LIMIT = 1 << 28  # characters in a line of JSON, which has to be read whole
 
 _OPENERS: dict[str, Callable[..., IO[str]]] = {
     ".gz": gzip.open,
@@ -50,20 +53,29 @@ def find_sources(names: Sequence[str]) -> list[Source]:
         if name.startswith(HUB_PREFIX):
             sources.append(name)
         elif path.is_dir():
-            files = [
-                file
-                for file in sorted(path.rglob("*"))
-                if file.is_file()
-                and not any(p.startswith(".") for p in file.relative_to(path).parts)
-            ]
-            if not files:
+            if not (files := sorted(_visible_files(path))):
                 raise ValueError(f"{name}: the folder holds no files")
             sources += files
         elif path.is_file():
             sources.append(path)
+        elif path.exists():
+            raise ValueError(f"{name}: is a pipe or a device; save the text in a file")
         else:
             raise FileNotFoundError(f"{name}: no such file or folder")
     return sources
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    """Links are followed. One that leads nowhere is an error, since text would be missing."""
+    for path in folder.iterdir():
+        if path.name.startswith("."):
+            continue
+        if path.is_dir():
+            yield from _visible_files(path)
+        elif path.is_file():
+            yield path
+        elif path.is_symlink():
+            raise FileNotFoundError(f"{path}: the link to {os.readlink(path)} leads to no file")
 
 
 def read_documents(sources: Iterable[Source], text_field: str = "text") -> Iterator[Piece]:
@@ -77,16 +89,21 @@ def read_documents(sources: Iterable[Source], text_field: str = "text") -> Itera
             raise ValueError(f"{source}: holds no text")
 
 
-def _read_source(source: Source, text_field: str) -> Iterator[Piece]:
+def read_records(source: Source) -> Iterator[Record] | None:
+    """None for plain text."""
     if isinstance(source, str):
-        return _record_documents(_hub_records(source), text_field)
+        return _hub_records(source)
     is_compressed = source.suffix.lower() in _OPENERS
     kind = (source.with_suffix("") if is_compressed else source).suffix.lower()
     if kind == ".parquet":
-        return _record_documents(_parquet_records(source), text_field)
-    if kind in JSON_SUFFIXES:
-        return _record_documents(json_records(source), text_field)
-    lines = (line for _, line in _lines(source, limit=PIECE_LENGTH))
+        return _parquet_records(source)
+    return _json_records(source) if kind in JSON_SUFFIXES else None
+
+
+def _read_source(source: Source, text_field: str) -> Iterator[Piece]:
+    if (records := read_records(source)) is not None:
+        return _record_documents(records, text_field)
+    lines = (line for _, line in _lines(Path(source), PIECE_LENGTH))
     return _pieces(None if line.strip() == END_OF_TEXT else line for line in lines)
 
 
@@ -130,7 +147,7 @@ def _record_documents(records: Iterable[Record], text_field: str) -> Iterator[Pi
         yield from _pieces(text[at : at + PIECE_LENGTH] for at in range(0, len(text), PIECE_LENGTH))
 
 
-def _lines(path: Path, limit: int = -1) -> Iterator[tuple[int, str]]:
+def _lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
     """Numbered lines. One longer than `limit` comes in several parts."""
     number = 1
     with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as file:
@@ -141,20 +158,27 @@ def _lines(path: Path, limit: int = -1) -> Iterator[tuple[int, str]]:
                 yield number, line
                 number += line.endswith("\n")
         except UnicodeDecodeError as error:
-            number += error.object.count(b"\n", 0, error.start)
-            raise ValueError(f"{path}, line {number}: not UTF-8; save the file as UTF-8") from None
+            raise not_utf8(path, error, number) from None
         except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
             raise ValueError(f"{path}: damaged or cut off ({error})") from None
 
 
-def json_records(path: Path) -> Iterator[Record]:
-    for number, line in _lines(path):
-        if line.strip():
-            place = f"{path}, line {number}"
+def _json_records(path: Path) -> Iterator[Record]:
+    for number, line in _lines(path, RECORD_LIMIT + 1):
+        place = f"{path}, line {number}"
+        if len(line) > RECORD_LIMIT:
+            raise ValueError(
+                f"{place}: longer than the {RECORD_LIMIT:,} characters that a record may have; "
+                "a plain text file has no limit"
+            )
+        line = line.removeprefix("\ufeff")  # files that were joined keep their byte-order marks
+        if line and not line.isspace():
             try:
-                yield place, json.loads(line)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{place}: not one JSON object a line ({error.msg})") from None
+                record = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", error)
+                raise ValueError(f"{place}: not one JSON object a line ({cause})") from None
+            yield place, record
 
 
 def _parquet_records(path: Path) -> Iterator[Record]:

@@ -40,7 +40,7 @@ class RunFolder:
         return checkpoint
 
     def check_identity(self, identity: dict[str, Any]) -> None:
-        earlier = read_record(self.record)["identity"]
+        earlier = read_record(self.record, "identity")["identity"]
         for name, value in json.loads(json.dumps(dict.fromkeys(earlier) | identity)).items():
             if earlier.get(name) != value:
                 raise ValueError(

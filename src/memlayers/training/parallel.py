@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator
+from accelerate.utils import parse_flag_from_env
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -15,6 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 def make_accelerator(**options: Any) -> Accelerator:
     """Joins the processes that `torchrun` or `accelerate launch` started, if there are any."""
+    for method in ("DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
+        if parse_flag_from_env(f"ACCELERATE_USE_{method}"):  # no gradient would be exchanged
+            raise ValueError(
+                f"accelerate is set to use_{method.lower()}, which memlayers does not support; "
+                "launch without it, and set train.parallelism=fsdp to shard the model"
+            )
     # The loop applies autocast itself: accelerate's would copy all logits to float32.
     return Accelerator(cpu=not torch.accelerator.is_available(), mixed_precision="no", **options)
 
@@ -27,8 +34,10 @@ def leave_processes() -> None:
 
 def distribute(model: nn.Module, accelerator: Accelerator, shard: bool) -> nn.Module:
     """The module to call: `model` on its device, under DDP or FSDP2 with several processes."""
-    shard = shard or accelerator.distributed_type == DistributedType.FSDP
-    if not shard or not accelerator.use_distributed:
+    if not accelerator.use_distributed:
+        return model.to(accelerator.device)
+    # On CPUs, only this variable shows that `accelerate launch` was asked for FSDP.
+    if not (shard or parse_flag_from_env("ACCELERATE_USE_FSDP")):
         return accelerator.prepare_model(model)
     # A block also returns views, of its mixer's input and output, which nothing changes in place.
     warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPBlock\) returned a view")

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
+from memlayers.files import read_config_text
 from memlayers.names import unknown_name
 
 RECIPES = Path(__file__).parent / "recipes"
@@ -54,11 +55,14 @@ class TrainSettings:
     def __post_init__(self) -> None:
         check_minimums("train", self, steps=1, batch_size=1, micro_batch_size=1)
         check_minimums("train", self, log_every=1, valid_every=1, save_every=1)
-        check_minimums("train", self, weight_decay=0, seed=0)
         for name in ("epochs", "learning_rate", "max_grad_norm"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"train.{name} must be a positive number, got {value}")
-        for name in ("warmup", "final_learning_rate", "beta1", "beta2"):
+        limits = {"weight_decay": math.inf, "seed": 2**64, "beta1": 1, "beta2": 1}
+        for name, limit in limits.items():
+            if not 0 <= (value := getattr(self, name)) < limit:
+                raise ValueError(f"train.{name} must be at least 0 and below {limit}, got {value}")
+        for name in ("warmup", "final_learning_rate"):
             if not 0 <= (value := getattr(self, name)) <= 1:
                 raise ValueError(f"train.{name} must be between 0 and 1, got {value}")
 
@@ -123,7 +127,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
             raise ValueError(f"expected a setting such as train.steps=100, got {assignment!r}")
         try:
             overrides[name] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+        except (ValueError, RecursionError):
             overrides[name] = text
     return overrides
 
@@ -132,12 +136,12 @@ def _read_config(config: str, recipes: Path) -> dict[str, Any]:
     path = recipes / f"{config}.toml" if config in recipe_names(recipes) else Path(config)
     if not path.is_file():
         raise unknown_name("file or recipe", config, recipe_names(recipes))
+    text = read_config_text(path)
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise ValueError(f"{path}: not UTF-8; save the file as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{path}: {error}") from None
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = ". Put a path with backslashes in 'single quotes'" if "\\" in text else ""
+        raise ValueError(f"{path}: not TOML: {error}{hint}") from None
     if not document:
         raise ValueError(f"{path}: holds no settings")
     settings: dict[str, Any] = {}

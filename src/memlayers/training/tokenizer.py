@@ -1,11 +1,13 @@
 """Learns a byte-level BPE, or loads an existing tokenizer."""
 
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from memlayers.files import check_for_transformers
 from memlayers.names import HUB_PREFIX
 from memlayers.training.documents import END_OF_TEXT, Piece
 
@@ -38,15 +40,17 @@ def learn_tokenizer(pieces: Iterable[Piece], vocab_size: int) -> PreTrainedToken
 
 def load_tokenizer(name: str | Path) -> PreTrainedTokenizerFast:
     """The tokenizer of a run, a token folder, a model folder or a Hub model."""
-    name = str(name).removeprefix(HUB_PREFIX)
+    name = os.path.expanduser(str(name).removeprefix(HUB_PREFIX))
     if Path(name).is_file():
         raise ValueError(f"{name}: give the folder that holds the tokenizer, not one of its files")
+    check_for_transformers(Path(name))
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        missing = Path(name).is_dir() and not Path(name, "tokenizer.json").exists()
-        cause = "tokenizer.json is missing" if missing else error
-        raise ValueError(f"{name}: no tokenizer could be loaded ({cause})") from None
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        if not Path(name).is_dir():
+            raise ValueError(f"{name}: no such folder, nor a Hub tokenizer ({error})") from None
+        fault = f"unreadable: {error}" if Path(name, "tokenizer.json").exists() else "missing"
+        raise ValueError(f"{name}: tokenizer.json is {fault}") from error
     if not isinstance(tokenizer, PreTrainedTokenizerFast) or tokenizer.eos_token_id is None:
         raise ValueError(f"{name}: needs a tokenizer.json, and an end-of-text token")
     return tokenizer

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +13,11 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerFast
 
+from memlayers.files import writing_folder
 from memlayers.tasks.encoding import opening_ids, plain_encoder
 from memlayers.training.documents import Piece, Source, find_sources, read_documents
 from memlayers.training.settings import DataSettings
-from memlayers.training.storage import publish, read_record, staging_path, write_record
+from memlayers.training.storage import read_record, write_record
 from memlayers.training.tokenizer import learn_tokenizer, load_tokenizer, same_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 RECORD = "tokens.json"
 IDS = "tokens.bin"
 GROUP_LENGTH = 1 << 21  # characters handed to the tokenizer's threads at once
+LONG_TOKEN = 8  # characters; where few tokens are wanted, little more than they need is read
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Corpus:
     @classmethod
     def open(cls, folder: Path, tokenizer: PreTrainedTokenizerFast | None = None) -> "Corpus":
         """Refuses a folder that `tokenizer`, if one is given, did not make."""
-        record = read_record(folder / RECORD)
+        record = read_record(folder / RECORD, "dtype", "tokens", "documents", "sha256")
         dtype = np.dtype(record["dtype"])
         if (folder / IDS).stat().st_size != record["tokens"] * dtype.itemsize:
             raise ValueError(f"{folder / IDS}: cut off; it should hold {record['tokens']:,} tokens")
@@ -52,7 +53,8 @@ class Corpus:
 
 def token_folder(names: Sequence[str]) -> Path | None:
     """The token folder that `names` gives, or None if they give text."""
-    folders = [path for name in names if ((path := Path(name).expanduser()) / RECORD).is_file()]
+    paths = [Path(name).expanduser() for name in names]
+    folders = [path for path in paths if (path / RECORD).is_file() or (path / IDS).is_file()]
     if folders and len(names) > 1:
         raise ValueError(f"{folders[0]}: a token folder cannot be mixed with other data")
     return folders[0] if folders else None
@@ -88,6 +90,8 @@ def prepare_corpus(
         return Corpus.open(given, tokenizer)
 
     sources = find_sources(names)
+    if folder.is_file():
+        raise FileExistsError(f"{folder}: is a file; tokens need a folder")
     for name in names:
         if folder.resolve().is_relative_to(Path(name).expanduser().resolve()):
             raise ValueError(
@@ -101,10 +105,10 @@ def prepare_corpus(
         "learned_vocab_size": settings.vocab_size if tokenizer is None else None,
     }
     if (folder / RECORD).is_file():
-        with suppress(OSError, ValueError):  # a damaged folder is made again
-            if read_record(folder / RECORD)["origin"] == origin:
+        if read_record(folder / RECORD, "origin")["origin"] == origin:
+            with suppress(OSError, ValueError):  # a damaged folder is made again
                 return Corpus.open(folder, tokenizer)
-    elif folder.exists() and any(folder.iterdir()):
+    elif any(folder.glob("[!.]*")):
         raise FileExistsError(f"{folder}: is not empty, and is not a token folder")
 
     if tokenizer is None:
@@ -132,9 +136,7 @@ def _write_folder(
     origin: dict[str, Any],
 ) -> None:
     tokens, documents, digest = 0, 0, hashlib.sha256()
-    staged = staging_path(folder)
-    staged.mkdir(parents=True, exist_ok=True)
-    try:
+    with writing_folder(folder, RECORD) as staged:
         with (staged / IDS).open("wb") as file:
             for ids in encode(pieces, tokenizer, max_tokens):
                 file.write(ids.data)
@@ -144,11 +146,6 @@ def _write_folder(
         tokenizer.save_pretrained(staged)
         counts = {"tokens": tokens, "documents": documents, "sha256": digest.hexdigest()}
         write_record(staged / RECORD, {"dtype": _id_type(tokenizer), **counts, "origin": origin})
-        if folder.exists():
-            shutil.rmtree(folder)
-        publish(folder)
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
 
 
 def _id_type(tokenizer: PreTrainedTokenizerFast) -> str:
@@ -165,7 +162,7 @@ def encode(
     with ThreadPoolExecutor(1) as pool:
         jobs = (
             (group, pool.submit(encoder.encode_batch_fast, [p.text for p in group], False, False))
-            for group in _groups(pieces)
+            for group in _groups(pieces, min(GROUP_LENGTH, left * LONG_TOKEN))
         )
         job, starts_document = next(jobs, None), True
         while job and left > 0:
@@ -178,12 +175,12 @@ def encode(
             left -= len(ids)
 
 
-def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+def _groups(pieces: Iterable[Piece], group_length: int) -> Iterator[list[Piece]]:
     group, length = [], 0
     for piece in pieces:
         group.append(piece)
         length += len(piece.text)
-        if length >= GROUP_LENGTH:
+        if length >= group_length:
             yield group
             group, length = [], 0
     if group:
