@@ -20,6 +20,7 @@ from memlayers.training.losses import Batch
 
 PRESETS = ("mom_bayesian", "bayesian", "mom", "gated_deltanet")
 HEAD_DIM = {"quick": 16, "paper": 32}  # of mom_bayesian, whose state the others match
+STEPS = {"quick": 240, "paper": 4220}  # the presets solve base MQAR in about half as many
 SEEDS = {"quick": 2, "paper": 3}
 FEWEST_CASES = 30  # of right and of wrong answers, for an area to mean anything
 
@@ -36,6 +37,7 @@ def plan(request: Request) -> Plan:
     reference = mqar.GRIDS[request.scale]["model"] | own
     models = [with_state_of(reference, preset) for preset in request.presets or PRESETS]
     runs = [mqar.make_run(request.scale, model) for model in models]
+    runs = [run | {"train": run["train"] | {"steps": STEPS[request.scale]}} for run in runs]
     yield request.repeat(runs, SEEDS[request.scale])
 
 
