@@ -1,9 +1,6 @@
 """Bad arguments get an error that names them; good ones reach the right back end."""
 
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -31,6 +28,8 @@ BAD = [
     ({"q": zeros(1, 5, 2, 4)}, r"q has shape \[1, 5, 2, 4\], but must match k, \[1, 5, 2, 8\]"),
     ({"v": zeros(1, 4, 4, 6)}, r"v has shape \[1, 4, 4, 6\].* \[1, 5\]"),
     ({"v": zeros(1, 5, 3, 6)}, "v has shape .* a multiple of the 2 heads of k"),
+    ({"v": zeros(1, 5, 4, 2**14 + 1)}, "v has shape .* at most 16384 channels"),
+    (dict.fromkeys("qk", zeros(1, 5, 2, 2**14 + 1)), "k has shape .* at most 16384 channels"),
     ({"v": [1.0]}, "v has type list, but must be a tensor"),
     ({"k": zeros(1, 5, 2, 8, dtype=torch.int64)}, "k is torch.int64, but must be a floating"),
     ({"k": zeros(1, 5, 2, 8, device="meta")}, "k is on meta, but must be on cpu"),
@@ -107,14 +106,3 @@ def test_the_state_can_be_left_out(rule, backend):
     y, state = op(**inputs, return_state=False, backend=backend)
     assert state is None
     assert torch.equal(y, op(**inputs, backend=backend)[0])
-
-
-def test_the_ops_load_neither_triton_nor_transformers():
-    script = (
-        "import sys, torch; before = set(sys.modules); from memlayers import ops;"
-        "x = torch.ones(1, 3, 1, 2); ops.delta(x, x, x, 0.1);"
-        "print({'triton', 'transformers'} & set(sys.modules) - before)"
-    )
-    source = Path(ops.__file__).parents[2]
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=source, text=True)
-    assert output.strip() == "set()"

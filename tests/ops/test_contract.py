@@ -9,11 +9,13 @@ from support.cases import (
     DYNAMICS,
     RULES,
     STATES,
+    STRIDES,
     Case,
     assert_matches_reference,
     call,
     evaluate,
     expected,
+    in_parts,
     make_inputs,
     on_backends,
 )
@@ -96,6 +98,11 @@ def test_noise_groups_carry_and_diagnostics(case):
     ],
     interpreted=[Case(rule, batch=1, length=length) for rule in RULES[1:] for length in (0, 1)],
     chunked=[replace(EVERYTHING, dynamics="rotation", length=length, batch=4) for length in (0, 1)],
+    kernels=[  # around two chunks, which some kernels take at once
+        replace(case, length=length, dtype=torch.bfloat16)
+        for case in EVERY_RULE
+        for length in (127, 128, 129)
+    ],
 )
 def test_lengths(case):
     assert_matches_reference(case, make_inputs(case))
@@ -119,26 +126,17 @@ SIZES = [(8, 8), (48, 96), (96, 8), (128, 128), (192, 256), (256, 192)]
     interpreted=[
         Case(rule, dim=d, width=m, batch=1, length=5) for rule in RULES[1:] for d, m in SIZES[::2]
     ],
-    chunked=[Case(rule, "diagonal", dim=1, width=1) for rule in RULES],
+    chunked=[
+        *(Case("additive", dim=d, width=m, **ONE_HEAD) for d, m in SIZES),
+        *(Case(rule, "diagonal", dim=1, width=1) for rule in RULES),
+        Case("bayesian", dim=300, width=8, length=9, **ONE_HEAD),  # past the kernels' limit
+    ],
 )
 def test_head_sizes(case):
     assert_matches_reference(case, make_inputs(case))
 
 
-def transposed(x):
-    order = tuple(reversed(range(x.ndim)))
-    return x.permute(order).contiguous().permute(order)
-
-
-def sliced(x):
-    return torch.stack([torch.full_like(x, torch.nan), x], -1)[..., 1]
-
-
-def expanded(x):
-    return x[:1, :1].expand_as(x)
-
-
-@pytest.mark.parametrize("rearrange", [transposed, sliced, expanded])
+@pytest.mark.parametrize("rearrange", STRIDES)
 @on_backends(
     [Case(rule, length=35) for rule in RULES] + [Case("bayesian", "rotation", length=35)],
     interpreted=[Case("delta", length=5), Case("bayesian", "rotation", length=5)],
@@ -221,15 +219,8 @@ def test_keys_of_norm_30_in_float16(case):
 @pytest.mark.parametrize("cut", [0, 1, 37, 64, 70])
 @on_backends([*EVERY_KIND[1::4], EVERY_KIND[-1]])
 def test_cutting_and_continuing(case, cut):
-    def in_two_parts(case, inputs):
-        tokens = {name: x for name, x in inputs.items() if name not in STATES}
-        head = call(case, inputs | {name: x[:, :cut] for name, x in tokens.items()})
-        y = head.pop("y")
-        rest = call(case, head | {name: x[:, cut:] for name, x in tokens.items()})
-        return rest | {"y": torch.cat([y, rest["y"]], 1)}
-
     inputs = make_inputs(case)
-    case.assert_close(evaluate(case, inputs, in_two_parts), expected(case, inputs))
+    case.assert_close(evaluate(case, inputs, in_parts([cut])), expected(case, inputs))
 
 
 @on_backends(EVERY_KIND[1::2], interpreted=[Case("delta", batch=1, length=45)])

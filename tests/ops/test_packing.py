@@ -19,6 +19,8 @@ from support.cases import (
     on_backends,
 )
 
+pytestmark = pytest.mark.usefixtures("stale_memory_is_nan")
+
 RAGGED = {"length": 110, "borders": (0, 0, 1, 8, 8, 73, 75, 110, 110)}
 PACKS = [Case(rule, dynamics, **RAGGED) for rule in RULES for dynamics in ("scalar", "rotation")]
 SHORT = {"length": 12, "borders": (0, 1, 1, 5, 9)}
@@ -110,4 +112,10 @@ def test_packs_whose_borders_the_host_cannot_read(case, monkeypatch):
 def test_chunks_prepared_in_many_slabs(case, monkeypatch):
     for budget in ("CPU_SLAB_ELEMENTS", "DEVICE_SLAB_ELEMENTS"):
         monkeypatch.setattr(driver, budget, 2**13)
+    assert_matches_reference(case, make_inputs(case))
+
+
+@pytest.mark.parametrize("case", PACKS[2::3], ids=str)
+def test_sequences_too_many_for_one_step(case, monkeypatch):
+    monkeypatch.setattr(layout, "MOST_ROWS", 2 * case.heads)
     assert_matches_reference(case, make_inputs(case))

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from memlayers import ops
+from memlayers.ops.modes import full_precision
 from support.cases import (
     DEVICE,
     RULES,
@@ -95,6 +97,36 @@ def test_reduced_precision_modes_change_nothing(case, mode):
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.parametrize("mode", MODES)
+@on_backends([Case("bayesian", length=1)])
+def test_reduced_precision_modes_change_no_step(case, mode):
+    def stepped(mean, cov, **inputs):
+        state = ops.State(mean.clone(), cov.clone())
+        return ops.step("bayesian", state=state, backend=case.backend, **inputs), state
+
+    inputs = make_inputs(case)
+    want = stepped(**inputs)
+    with MODES[mode]():
+        got = stepped(**inputs)
+    torch.testing.assert_close(got, want)
+
+
+def test_tf32_stays_off_until_the_last_call_ends_and_then_follows_the_global_setting():
+    """Calls on two threads overlap like this."""
+    matmul = (torch.backends.cuda if DEVICE == "cuda" else torch.backends.mkldnn).matmul
+    first, second = (full_precision(torch.device(DEVICE)) for _ in range(2))
+    matmul.fp32_precision, torch.backends.fp32_precision = "none", "tf32"
+    try:
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+            assert matmul.fp32_precision == "ieee"
+        assert matmul.fp32_precision == "tf32"
+    finally:
+        torch.backends.fp32_precision = "none"
+    assert matmul.fp32_precision == "none"
+
+
 @on_backends([Case("bayesian", "identity", batch=1, key_heads=1, heads=1, dim=8, width=8)])
 def test_a_state_survives_a_million_tokens_and_decodes_on(case):
     block = replace(case, length=2**16)
@@ -107,6 +139,10 @@ def test_a_state_survives_a_million_tokens_and_decodes_on(case):
     for _ in range(200):
         state = call(case, token | state)
         assert state.pop("y").isfinite().all()
+    arguments = {name: x for name, x in token.items() if name not in state}
+    for _ in range(1000):
+        y = ops.step("bayesian", state=ops.State(**state), backend=case.backend, **arguments)
+    assert y.isfinite().all()
     assert_positive_definite(state["cov"])
 
 
@@ -135,10 +171,8 @@ def test_noise_below_the_rounding_of_float32_stays_finite():
     assert all(x.isfinite().all() for x in got.values())
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("rule", RULES[1:])
-def test_more_than_65535_heads_in_all(rule):
-    case = Case(rule, backend="triton", dtype=torch.bfloat16, batch=16400, length=3, dim=8, width=8)
+@on_backends([Case(rule, batch=16400, length=3, dim=8, width=8) for rule in RULES[1:]])
+def test_more_than_65535_heads_in_all(case):
     assert_matches_reference(case, make_inputs(case))
 
 

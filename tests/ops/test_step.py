@@ -55,6 +55,19 @@ def test_a_step_is_the_op_on_the_chosen_slots(rule, dynamics, backend, device):
     assert state.cov is None or torch.equal(state.cov, state.cov.mT)
 
 
+@pytest.mark.parametrize("backend", ["chunked", "triton"])
+def test_autograd_notices_that_a_saved_state_was_stepped(backend, device):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    qkv, state, options = arguments("bayesian", "scalar", device)
+    weight = torch.ones((), device=device, requires_grad=True)
+    losses = [(weight * part).sum() for part in state]
+    ops.step("bayesian", *qkv, state, torch.arange(ROWS, device=device), backend=backend, **options)
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
 def test_misuse_is_named_and_changes_nothing():
     qkv, state, options = arguments("delta", "scalar", "cpu")
     kept, slots = state.mean.clone(), torch.arange(ROWS)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 from importlib.util import find_spec
+from itertools import pairwise
 
 import pytest
 import torch
@@ -125,6 +126,39 @@ def call(case, inputs):
     return results
 
 
+def in_parts(cuts):
+    """`call`, but on one part of the tokens at a time, with the state passed on."""
+
+    def call_in_parts(case, inputs):
+        state = {name: x for name, x in inputs.items() if name in (*STATES, "prior_var")}
+        tokens, parts = {name: x for name, x in inputs.items() if name not in state}, []
+        for start, end in pairwise([0, *cuts, case.length]):
+            parts.append(call(case, state | {name: x[:, start:end] for name, x in tokens.items()}))
+            state = {name: x for name, x in parts[-1].items() if name in STATES}
+        return {
+            name: state[name] if name in STATES else torch.cat([part[name] for part in parts], 1)
+            for name in parts[0]
+        }
+
+    return call_in_parts
+
+
+def transposed(x):
+    order = tuple(reversed(range(x.ndim)))
+    return x.permute(order).contiguous().permute(order)
+
+
+def sliced(x):
+    return torch.stack([torch.full_like(x, torch.nan), x], -1)[..., 1]
+
+
+def expanded(x):
+    return (x[:1] if x.ndim == 1 else x[:1, :1]).expand_as(x)
+
+
+STRIDES = (transposed, sliced, expanded)
+
+
 def evaluate(case, inputs, function=call, rearrange=lambda gradient: gradient):
     """The results, and the gradients ("d_q", ...) of a fixed random weighting of them all."""
     leaves = {name: x.detach().requires_grad_(x.is_floating_point()) for name, x in inputs.items()}
@@ -135,9 +169,12 @@ def evaluate(case, inputs, function=call, rearrange=lambda gradient: gradient):
         for x in results.values()
     ]
     leaves = {name: x for name, x in leaves.items() if x.requires_grad}
-    gradients = torch.autograd.grad(
-        [*results.values()], [*leaves.values()], weights, materialize_grads=True
-    )
+    # The state of an empty sequence that was given none is a constant.
+    varying = [
+        pair for pair in zip(results.values(), weights, strict=True) if pair[0].requires_grad
+    ]
+    outputs, weights = zip(*varying, strict=True)
+    gradients = torch.autograd.grad(outputs, [*leaves.values()], weights, materialize_grads=True)
     return results | {f"d_{name}": x for name, x in zip(leaves, gradients, strict=True)}
 
 

@@ -7,7 +7,10 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from memlayers.ops.modes import is_traced
 from memlayers.ops.types import Filter, Inputs, State, count_sequences, state_dtype
+
+MAX_HEAD_DIM = 2**14  # for D and m; one head's state is then 1 GiB
 
 # What an argument must be when it is given as a number. A tensor's values are never read.
 _FINITE = ("finite", lambda x: -math.inf < x < math.inf)
@@ -101,6 +104,8 @@ def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]
     for name, x, axes in (("v", v, "H, m"), ("k", k, "Hk, D"), ("q", q, "Hk, D")):
         if _floating(name, x, v).ndim != 4 or 0 in x.shape[2:]:
             raise _shape_error(name, x, f"be [B, T, {axes}], with at least one head and channel")
+        if x.shape[3] > MAX_HEAD_DIM:
+            raise _shape_error(name, x, f"be [B, T, {axes}], with at most {MAX_HEAD_DIM} channels")
     if q.shape != k.shape:
         raise _shape_error("q", q, f"match k, {list(k.shape)}")
     if v.shape[:2] != k.shape[:2]:
@@ -120,7 +125,7 @@ def _check_cu_seqlens(cu_seqlens: Tensor, v: Tensor) -> None:
         raise _shape_error("cu_seqlens", cu_seqlens, "be [N + 1], for N ≥ 1 sequences")
     if v.shape[0] != 1:
         raise ValueError(f"cu_seqlens packs one row, so B must be 1, but B = {v.shape[0]}")
-    if cu_seqlens.device.type == "cpu" and not torch.compiler.is_compiling():
+    if cu_seqlens.is_cpu and not is_traced(cu_seqlens):
         bounds = cu_seqlens.tolist()
         if bounds[0] != 0 or bounds[-1] > v.shape[1] or bounds != sorted(bounds):
             raise ValueError(

@@ -169,7 +169,7 @@ def _read_variance(
         return_state=False,
         return_stretch=False,
     )
-    return gains.spread[:, 1::2]
+    return gains.spread[:, 1::2].clone()  # the backward reads the spread, and a caller may write
 
 
 def _gain_and_surprise(

@@ -10,12 +10,12 @@ and differ only in the write vector w and the error e.
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-import torch
 from torch import Tensor
 
 from memlayers.ops import compose, reference
 from memlayers.ops.arguments import check_filter, check_inputs, per_token
 from memlayers.ops.dispatch import load_backend, resolve_backend
+from memlayers.ops.modes import is_traced, refuse_tangents
 from memlayers.ops.types import Diagnostics, Inputs, State
 
 SMALL_STATE = 2**16  # elements; above it, matrix products beat the loop even for one token
@@ -162,8 +162,9 @@ def _write_along_keys(
 
 
 def _compose(name: str, rule: Callable[..., Any], *arguments: Any) -> Any:
+    refuse_tangents(arguments)
     backend: Any = load_backend(name)
-    if name == "triton" and not torch.compiler.is_compiling():
+    if name == "triton" and not is_traced(arguments[0].k):
         backend.rehearse(rule, backend, *arguments)
     return rule(backend, *arguments)
 

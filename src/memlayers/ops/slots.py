@@ -8,6 +8,7 @@ from torch import Tensor
 from memlayers.ops.arguments import check_filter, check_inputs, check_mean, per_token
 from memlayers.ops.dispatch import resolve_backend
 from memlayers.ops.matrices import turn_cov, turn_rows
+from memlayers.ops.modes import full_precision
 from memlayers.ops.types import Filter, Inputs, State, state_dtype
 
 # Each rule's own arguments: those it needs, and those it may have.
@@ -64,8 +65,10 @@ def step(
     if resolve_backend(backend, k.device, k.dtype, k.shape[3]) == "triton":
         from memlayers.ops.kernels import step as kernel
 
+        # Autograd cannot see a kernel write, and must not use a state that it saved before.
+        torch.autograd.graph.increment_version([part for part in state if part is not None])
         return kernel.step(*arguments)
-    with torch.autocast(v.device.type, enabled=False):
+    with full_precision(v.device):
         return _step_plainly(*arguments)
 
 

@@ -3,17 +3,16 @@
 A pass takes a state [N, H, ·, ·], whose dtype it computes in, and tokens [B, T, H or Hk, ·].
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from memlayers.ops.chunked import angle, gain, mean
 from memlayers.ops.chunked.layout import Layout, lay_out
+from memlayers.ops.modes import first_order_only, full_precision, is_traced
 
 PASSES: dict[str, tuple[Callable, Callable]] = {
     "add": (partial(mean.forward, erase=False), mean.backward),
@@ -35,11 +34,13 @@ def run(
     solve: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor], Tensor | None]:
     """The pass's final state, its leading outputs, which have `widths` channels, and its solve."""
-    if torch.compiler.is_compiling():
+    if is_traced(state):
         state, *outputs = _Opaque.apply(name, size, cu_seqlens, widths, state, *tokens)
         return state, outputs, None
     plan = _Plan.make(name, size, cu_seqlens, state, tokens)
-    keep = torch.is_grad_enabled()
+    keep = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in (state, *tokens)
+    )
     solve, state, *outputs = _Eager.apply(plan, widths, keep, solve, state, *tokens)
     return state, outputs, solve
 
@@ -64,7 +65,7 @@ class _Plan(NamedTuple):
         """The final state and outputs; if `keep`, what each slab saved; and a gain pass's solve."""
         layout, state, saved, solves = self.layout, self.layout.enter(state), [], []
         outputs = [layout.allocate(state, layout.heads, width) for width in widths]
-        with _full_precision(state.device):
+        with full_precision(state.device):
             for slab in self.slabs:
                 results, needed = PASSES[self.name][0](
                     partial(layout.scan, slab, state, False),
@@ -82,7 +83,7 @@ class _Plan(NamedTuple):
         layout, d_state = self.layout, self.layout.enter(grads[0])
         given = {i: x.shape[2:] for i, x in enumerate(tokens) if x is not None}
         outputs = [layout.allocate(d_state, *shape) for shape in given.values()]
-        with _full_precision(d_state.device):
+        with full_precision(d_state.device):
             for slab, needed in zip(self.slabs[::-1], saved[::-1], strict=True):
                 results = PASSES[self.name][1](
                     partial(layout.scan, slab, d_state, True),
@@ -106,23 +107,6 @@ class _Plan(NamedTuple):
         return [self.layout.leave(state), *trimmed]
 
 
-@contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
-    """Suspend autocast and TF32, whose rounding breaks the gain pass on repeated keys."""
-    backends: Any = torch.backends
-    matmul = backends.cuda.matmul if device.type == "cuda" else backends.mkldnn.matmul
-    precision = matmul.fp32_precision
-    reduced = precision in ("tf32", "bf16")
-    if reduced:
-        matmul.fp32_precision = "ieee"
-    try:
-        with torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False):
-            yield
-    finally:
-        if reduced:
-            matmul.fp32_precision = precision
-
-
 def _align(gradients: list[Tensor], tokens: Sequence) -> list[Tensor | None]:
     """Put None in the places of the tokens that were not given."""
     rest = iter(gradients[1:])
@@ -141,7 +125,7 @@ class _Eager(torch.autograd.Function):
         return solve, *outputs
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, _: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         flat = iter(ctx.saved_tensors)
         tokens, *saved = ([next(flat) for _ in range(count)] for count in ctx.counts)

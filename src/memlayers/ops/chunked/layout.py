@@ -21,10 +21,11 @@ Step = Callable[[slice, Tensor], None]
 Scan = Callable[[Step], Tensor]
 
 SHORTEST_CHUNK = 8
+MOST_ROWS = 64  # in one step of a pack on a CPU; the states of more would not stay in its cache
 
 
 class Layout(ABC):
-    """The chunks of one call. Step i advances the first `active[i]` states."""
+    """The chunks of one call. Step i advances `active[i]` states, by default the first."""
 
     def __init__(self, length: int, heads: int, size: int, active: list[int]) -> None:
         self.length, self.heads, self.size = length, heads, size
@@ -137,7 +138,8 @@ class Pack(Layout):
 class SortedPack(Pack):
     """For borders on the host. Step i takes the i-th chunk of each sequence that has one.
 
-    With the longest sequences first, those are always the leading states.
+    With the longest sequences first, those are always the leading states. If they are too many for
+    one slab, they take several steps.
     """
 
     def __init__(self, length: int, heads: int, size: int, cu_seqlens: Tensor) -> None:
@@ -146,7 +148,14 @@ class SortedPack(Pack):
         counts, self.order = _count_chunks(cu_seqlens, size).sort(descending=True, stable=True)
         rank, position = _enumerate_chunks(counts, int(counts.sum()))
         position, by_step = position.sort(stable=True)
-        super().__init__(length, heads, size, position.bincount().tolist())
+        most = max(1, MOST_ROWS // heads)
+        steps = [
+            range(i, min(i + most, n))
+            for n in position.bincount().tolist()
+            for i in range(0, n, most)
+        ]
+        self.first_states = [states.start for states in steps]
+        super().__init__(length, heads, size, [len(states) for states in steps])
         self._place(cu_seqlens, self.order[rank[by_step]], position)
 
     def enter(self, state: Tensor) -> Tensor:
@@ -154,6 +163,9 @@ class SortedPack(Pack):
 
     def leave(self, state: Tensor) -> Tensor:
         return state.index_select(0, self.order.argsort())
+
+    def _advance(self, i: int, state: Tensor, step: Step, rows: slice, handed: Tensor) -> None:
+        super()._advance(i, state[self.first_states[i] :], step, rows, handed)
 
     def _clear(self, x: Tensor, padding: Tensor) -> None:
         x.index_fill_(0, padding.nonzero()[:, 0], 0)  # touches the padding alone
