@@ -2,12 +2,24 @@
 
 import math
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any
 
 from memlayers.names import check_choice
 
 RULES = ("additive", "delta", "bayesian")
 DYNAMICS = ("identity", "fixed", "scalar", "diagonal", "rotation")
+# Far above any published model, so that a slip in a config fails before it fills the memory.
+LIMITS = {
+    "hidden_size": 2**16,
+    "num_heads": 1024,
+    "head_dim": 4096,
+    "value_dim": 4096,
+    "dynamics_rank": 4096,
+    "conv_size": 32,
+    "num_memories": 1024,
+    "top_k": 64,
+}
 
 _MIXTURE = {"num_memories": 4, "top_k": 2, "shared_memory": True}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -29,7 +41,7 @@ def check_counts(config: object, *names: str, least: int = 1) -> None:
     """Refuse attributes that are not whole numbers of at least `least`."""
     for name in names:
         value = getattr(config, name)
-        if not isinstance(value, int) or value < least:
+        if not isinstance(value, int) or isinstance(value, bool) or value < least:
             raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}.")
 
 
@@ -86,9 +98,20 @@ class LayerConfig:
     def __post_init__(self) -> None:
         check_choice("rule", self.rule, RULES)
         check_choice("dynamics", self.dynamics, DYNAMICS)
-        check_counts(self, "hidden_size", "num_heads", "head_dim", "key_heads", "dynamics_rank")
+        check_counts(self, "hidden_size", "num_heads", "head_dim", "dynamics_rank")
         check_counts(self, "noise_groups", "num_memories", "top_k")
         check_counts(self, "conv_size", least=0)
+        if self.num_key_heads is not None:
+            check_counts(self, "num_key_heads")
+        for name in ("expand_v", "norm_eps", "prior_var", "carry"):
+            value = getattr(self, name)
+            self._require(
+                name, isinstance(value, Real) and math.isfinite(value), "be a finite number"
+            )
+        for name in ("step_weight", "learned_carry", "shared_memory"):  # the text "no" is true
+            self._require(name, getattr(self, name) in (False, True), "be true or false")
+        for name, most in LIMITS.items():
+            self._require(name, getattr(self, name) <= most, f"be at most {most}")
         whole_values = math.isclose(self.value_dim, self.head_dim * self.expand_v)
         has_step = self.rule == "additive" and self.dynamics in ("scalar", "rotation")
         requirements = [
@@ -101,11 +124,14 @@ class LayerConfig:
             ),
             ("step_weight", has_step or not self.step_weight, "go with additive, scalar decay"),
             ("noise_groups", self.value_dim % self.noise_groups == 0, "divide a value head"),
-            ("prior_var", 0 < self.prior_var < math.inf, "be positive and finite"),
+            ("prior_var", self.prior_var > 0, "be positive"),
             ("norm_eps", self.norm_eps > 0, "be positive"),
             ("carry", 0 <= self.carry <= 1, "lie in [0, 1]"),
             ("top_k", self.top_k <= self.num_memories, "be at most num_memories"),
         ]
-        for name, holds, requirement in requirements:
-            if not holds:
-                raise ValueError(f"{name} must {requirement}, got {getattr(self, name)!r}.")
+        for requirement in requirements:
+            self._require(*requirement)
+
+    def _require(self, name: str, holds: bool, requirement: str) -> None:
+        if not holds:
+            raise ValueError(f"{name} must {requirement}, got {getattr(self, name)!r}.")
