@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from layers.builders import WIDTH, assert_close, build_layer, noise
-from memlayers.layers import PRESETS, MemoryState
+from memlayers.layers import PRESETS, MemoryLayer, MemoryState
 
 ON_GPU = torch.cuda.is_available()
 BACKENDS = ["chunked", "triton"] if ON_GPU else ["chunked"]
@@ -148,6 +148,52 @@ def test_tokens_past_the_last_border_are_padding(layer, device):
     (hidden, _), gradients = run_both_ways(layer, x, cu_seqlens=cu_seqlens, return_state=False)
     assert not hidden[:, 6:].any() and not gradients[0][:, 6:].any()
     assert all(gradient.isfinite().all() for gradient in gradients)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_nan_in_one_sequence_leaves_the_others_alone(layer, packed, device):
+    """Attention masks a pack's scores, which does not stop a NaN; so its pack is of whole rows."""
+    x = noise(3, 9, WIDTH, device=device)
+    inputs = {}
+    if packed:
+        inputs = {"cu_seqlens": torch.arange(0, 28, 9, device=device), "return_state": False}
+    shape = (1, 27, WIDTH) if packed and isinstance(layer, MemoryLayer) else x.shape
+
+    def other_sequences():
+        outputs, gradients = run_both_ways(layer, x.view(shape), **inputs)
+        return [part.view_as(x)[::2] for part in (outputs[0], gradients[0])]
+
+    clean = other_sequences()
+    x[1, [0, -1]] = torch.nan
+    for got, expected in zip(other_sequences(), clean, strict=True):
+        same(got, expected, layer)
+
+
+@pytest.mark.gpu
+def test_new_lengths_compile_no_kernel_and_never_wait(layer, monkeypatch):
+    if getattr(layer, "backend", None) != "triton":
+        pytest.skip("has no kernels")
+    started = {}
+    monkeypatch.setattr("memlayers.ops.kernels.launch._starters", started)
+
+    def pack(length):
+        borders = torch.tensor([0, 3, length, 2 * length], device="cuda", dtype=torch.int32)
+        return noise(2, length, WIDTH, device="cuda").requires_grad_(), borders
+
+    def train(x, cu_seqlens):
+        with torch.autocast("cuda", torch.bfloat16):
+            out = layer(x, cu_seqlens=cu_seqlens, return_state=False)
+        (out.hidden.square().sum() + out.balance_loss).backward()
+
+    train(*pack(24))
+    forms, packs = len(started), [pack(length) for length in (5, 64, 333)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for batch in packs:
+            train(*batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(started) == forms > 0
 
 
 def test_a_sequence_cut_anywhere_is_as_if_uncut(layer, device):

@@ -34,7 +34,7 @@ def test_the_balance_loss_is_the_formula_and_trains_the_router(device):
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("top_k", [1, 2])
-@pytest.mark.parametrize("preset", ["mom", "mom_bayesian"])
+@pytest.mark.parametrize("preset", ["mom", "mom_gla", "mom_bayesian"])
 def test_unused_memories_stay_empty_and_get_zero_gradients(preset, top_k, autocast, device):
     logits = torch.tensor([-1e4, 1e4, 1e4 - 1, -1e4]).expand(2, 12, 4)
     layer, x = steered(preset, logits, device, top_k=top_k)
@@ -55,13 +55,6 @@ def test_a_memory_stands_still_for_tokens_that_go_elsewhere(device):
     layer, x = steered("mom_bayesian", logits, device)
     for after, before in zip(layer(x).state, layer(x[:, :5]).state, strict=True):
         assert_close(after[:2], before[:2], torch.float32)
-
-
-def test_nan_in_one_sequence_leaves_the_others_alone(device):
-    layer, x = build_layer("mom_bayesian").to(device), noise(3, 9, WIDTH, device=device)
-    expected = layer(x).hidden
-    x[1, 4] = torch.nan
-    assert_close(layer(x).hidden[::2], expected[::2], torch.float32, bayesian=True)
 
 
 @pytest.mark.parametrize("sizes", [[9, 0, 30, 1], [0, 0, 83, 0], [0, 1, 0, 1], [17, 17, 17, 17]])

@@ -58,6 +58,19 @@ def test_generating_is_the_same_with_no_cache_a_new_one_or_a_given_one(model, se
     assert torch.equal(generate(model, ids, past_key_values=cache, **options), expected)
 
 
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_searches_beams_from_a_saved_cache_as_without_one(preset, device, tmp_path):
+    model, ids = build_model(preset, device), tokens(2, 7, device)
+    model(ids[:, :5]).past_key_values.save(tmp_path / "cache")
+    options = SEARCHES["beams"] | {"return_dict_in_generate": True, "output_scores": True}
+    got = generate(
+        model, ids, past_key_values=MemoryCache.load(tmp_path / "cache", device), **options
+    )
+    expected = generate(model, ids, use_cache=False, **options)
+    assert torch.equal(got.sequences, expected.sequences)
+    same(got.sequences_scores, expected.sequences_scores)
+
+
 def test_left_padding_and_prefill_in_pieces_change_no_text(model, device):
     ids = tokens(2, 7, device)
     ids[0, :4] = 0

@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from layers.builders import assert_close
+from memlayers.layers import PRESETS
 from model.tiny import build_hybrid, build_model, tokens
 
 
@@ -29,6 +30,20 @@ def test_one_graph_serves_every_routing_packing_and_length(device):
         for got, expected in zip(*results, strict=True):
             assert_close(got, expected, torch.float32, bayesian=True)
     assert counter.frame_count == 1
+
+
+def test_every_preset_traces_to_one_graph_with_padding_and_positions(device):
+    torch.compiler.reset()
+    mixers = [*PRESETS, "attention"]
+    model = build_model("mom", device, mixers=mixers, num_hidden_layers=len(mixers)).train()
+    ids = tokens(1, 6, device)
+    positions = torch.tensor([[0, 0, 1, 2, 0, 1]], device=device)
+    mask = torch.tensor([[0, 1, 1, 1, 1, 1]], device=device)
+    batch = {"input_ids": ids, "labels": ids, "position_ids": positions, "attention_mask": mask}
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    results = [loss_and_gradients(each, batch) for each in (compiled, model)]
+    for got, expected in zip(*results, strict=True):
+        assert_close(got, expected, torch.float32, bayesian=True)
 
 
 @pytest.mark.gpu
