@@ -66,6 +66,17 @@ def test_twenty_keys_repeated_over_32k_tokens(case, regime):
     assert error(got["y"][:, 1::2], want[:, 1::2]) <= bound
 
 
+REPEATING = [Case("bayesian", batch=1, length=2048)]
+
+
+@on_backends([], chunked=REPEATING, kernels=REPEATING)
+def test_the_gain_pass_keeps_the_digits_of_float32(case):
+    """Random keys would hide products in TF32, which is Triton's default."""
+    inputs = repeated_keys(case, *REGIMES["no-decay"][:3])
+    want = call(replace(case, backend="chunked"), in_float64(inputs))["y"]
+    case.assert_close({"y": evaluate(case, inputs)["y"][:, ::2]}, {"y": want[:, ::2]})
+
+
 @contextmanager
 def reduced_matmul_precision():
     """TF32 on a GPU, and bfloat16 on a CPU that has it."""
