@@ -7,8 +7,6 @@ work without transformers.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from memlayers.resources import quick_imports
-
 if TYPE_CHECKING:
     from memlayers import ops
     from memlayers.layers import LayerConfig, MemoryLayer
@@ -31,8 +29,7 @@ def __getattr__(name: str) -> Any:
     if name in ("LayerConfig", "MemoryLayer"):
         return getattr(import_module("memlayers.layers"), name)
     if name in __all__:
-        with quick_imports(freeze=False):
-            return getattr(import_module("memlayers.model"), name)
+        return getattr(import_module("memlayers.model"), name)
     raise AttributeError(f"module 'memlayers' has no attribute {name!r}")
 
 

@@ -10,17 +10,17 @@ _OUT_OF_MEMORY = re.compile("OutOfMemoryError|DefaultCPUAllocator|out of memory|
 
 
 @contextmanager
-def quick_imports(freeze: bool = True) -> Iterator[None]:
-    """Half of the time to import transformers goes to searching its objects for garbage.
+def quick_imports() -> Iterator[None]:
+    """For a command. Garbage searches take 40% of the time to load transformers.
 
-    `freeze` also keeps later searches off all that exists now, which only a program may decide.
+    What exists afterwards is also kept out of later searches, the one at exit included.
     """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if freeze and not gc.get_freeze_count():
+        if not gc.get_freeze_count():  # once, or a caller of many commands would leak
             gc.freeze()
         if was_enabled:
             gc.enable()

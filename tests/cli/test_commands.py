@@ -106,10 +106,19 @@ def test_bad_input_gets_one_message(tmp_path, monkeypatch, command, message):
     assert message in result.stderr.partition("error: ")[2]
 
 
-def test_help_loads_no_heavy_library():
-    command = [sys.executable, "-X", "importtime", "-m", "memlayers", "train", "--help"]
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "train --help",
+        *(f"{name} missing --out out" for name in ("train", "tokenize", "retrofit model")),
+        *(f"{name} missing a.txt" for name in ("eval", "inspect", "generate")),
+    ],
+)
+def test_help_and_a_mistyped_path_load_no_heavy_library(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "memlayers", *arguments.split()]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "Usage" in result.stdout or "error: missing: " in result.stderr
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"torch", "transformers", "triton", "numpy", "matplotlib"}

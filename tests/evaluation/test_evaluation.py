@@ -2,6 +2,8 @@ import json
 import math
 import random
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -188,6 +190,43 @@ def test_suites_run_on_local_data_and_batch_size_changes_nothing(folder, harness
     assert len({task for task, _ in alone}) == 6 + 7 + 2
     contains = [value for (_, metric), value in alone.items() if metric == "contains"]
     assert 0 < alone["recall", "mean"] == pytest.approx(sum(contains) / 6)
+
+
+def test_a_suites_settings_stay_within_it(folder, harness):
+    both = type(harness)(["recall", "fda"], [str(harness.data.used["fda"].parent)])
+    both.run(*load_model(folder), [300], limit=1)
+    in_suite, alone = (tasks[0].config.generation_kwargs for tasks in both.tasks.values())
+    assert in_suite["max_gen_toks"] == 48 < alone["max_gen_toks"]
+
+
+def test_longbench_gives_the_mean_of_its_tasks(folder, harness, tmp_path, monkeypatch):
+    """Its metrics' packages are replaced by ones that give every summary and all code 50%."""
+    rouge = SimpleNamespace(get_scores=lambda *_, **__: {"rouge-l": {"f": 0.5}})
+    for name, module in {
+        "jieba": SimpleNamespace(cut=lambda text, **_: text.split()),
+        "fuzzywuzzy": SimpleNamespace(fuzz=SimpleNamespace(ratio=lambda *_: 50)),
+        "rouge": SimpleNamespace(Rouge=lambda: rouge),
+    }.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    record = {"context": "a key " * 99, "question": "?", "all_classes": ["none"]}
+    record["answers"] = ["Paragraph 77777 段落77777"]
+    index = sys.modules[type(harness).__module__]._index({"longbench"}, [])
+    for task in index.all_subtasks:
+        (tmp_path / f"{task}.jsonl").write_text(json.dumps(record))
+    longbench = type(harness)(["longbench"], [str(tmp_path)])
+    suite = longbench.suites["longbench"]
+    longbench.suites["longbench"] = suite._replace(generation={"max_gen_toks": 2})
+    records = longbench.run(*load_model(folder))
+    scores = {one["task"]: one["value"] for one in records if one["metric"] == "score"}
+    assert len(longbench.data.used) == 21 and {one["context"] for one in records} == {32768}
+    assert scores["longbench_code"] == scores["longbench_summarization"] == 0.5
+    assert scores["longbench"] == pytest.approx(0.5 * 8 / 21)  # with samsum and dureader
+
+
+def test_two_files_for_one_task_are_refused(folder, harness, tmp_path):
+    for name in ("piqa.jsonl", "PIQA.txt"):
+        (tmp_path / name).touch()
+    assert "both for piqa" in invoke(folder, "--task", "piqa", "--data", tmp_path).stderr
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from layers.builders import assert_close
-from memlayers import MemoryConfig, MemoryForCausalLM, layers
+from memlayers import MemoryCache, MemoryConfig, MemoryForCausalLM, layers
 from memlayers.model import PRESETS
 from model.tiny import build_hybrid, build_model, tiny_config, tokens
 
@@ -86,6 +86,17 @@ def test_a_resized_vocabulary_keeps_the_old_logits_and_the_tie(tied, tmp_path):
     assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == tied
     torch.testing.assert_close(loaded(ids).logits[..., :50], before)
     assert loaded(ids + 10).logits.isfinite().all()
+
+
+def test_a_saved_cache_tells_its_model_from_others_of_the_same_shape(tmp_path):
+    model, path = build_model("bayesian"), tmp_path / "cache"
+    model(tokens(1, 5)).past_key_values.save(path, model)
+    assert MemoryCache.load(path).seen_tokens == 5
+    assert MemoryCache.load(path, model=model.bfloat16()).seen_tokens == 5
+    model.model.layers[1].mixer.out_proj.weight.data *= 1.05
+    for other in (model, build_model("mom")):
+        with pytest.raises(ValueError, match="comes from another model"):
+            MemoryCache.load(path, model=other)
 
 
 @pytest.mark.parametrize(("preset", "millions"), [("gated_deltanet", 400), ("mom", 602)])

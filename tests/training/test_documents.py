@@ -56,6 +56,22 @@ def test_a_folder_gives_its_visible_files_in_order(tmp_path):
     assert read(tmp_path, text_field="body") == ["first", "second", "third"]
 
 
+def test_a_folders_links_are_followed_and_a_broken_one_is_named(tmp_path):
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "a.txt").write_text("linked")
+    (tmp_path / "texts" / "link").symlink_to(tmp_path / "elsewhere")
+    assert read(tmp_path / "texts") == ["linked"]
+    (tmp_path / "elsewhere").rename(tmp_path / "moved")
+    with pytest.raises(FileNotFoundError, match=r"link: the link to .*elsewhere leads to no file"):
+        read(tmp_path / "texts")
+
+
+def test_joined_files_may_each_have_a_byte_order_mark(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(JSON_LINES.encode("utf-8-sig") * 2)
+    assert read(tmp_path / "a.jsonl") == TEXTS * 2
+
+
 @pytest.mark.parametrize("text", ["some words\n\n" * 30 + "end", "word " * 70 + "end", "x" * 333])
 def test_a_long_document_comes_whole_in_bounded_pieces(tmp_path, monkeypatch, text):
     monkeypatch.setattr(documents, "PIECE_LENGTH", 32)

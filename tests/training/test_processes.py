@@ -51,7 +51,11 @@ def in_two_processes(folder):
         with suppress(InterruptedError):
             train_language_model(settings, folder / parallelism, on_progress=stop_once)
         assert (folder / parallelism / "checkpoints" / "step-000000003").is_dir()
-        train_language_model(settings, folder / parallelism)
+        # Resumed as `accelerate launch` asks for it.
+        os.environ["ACCELERATE_USE_FSDP"] = str(parallelism == "fsdp")
+        os.environ["FSDP_SYNC_MODULE_STATES"] = "true"
+        result = train_language_model(mixture(folder), folder / parallelism)
+        assert result["parallelism"] == parallelism
     leave_processes()
 
 
@@ -104,6 +108,13 @@ def test_a_killed_run_and_runs_in_two_processes_match_the_unbroken_run(tmp_path)
         torch.testing.assert_close(
             weights(tmp_path / parallelism), weights(unbroken), rtol=0, atol=1e-4
         )
+
+
+@pytest.mark.parametrize("method", ["deepspeed", "megatron_lm", "parallelism_config"])
+def test_accelerates_other_methods_are_refused(tmp_path, monkeypatch, method):
+    monkeypatch.setenv(f"ACCELERATE_USE_{method.upper()}", "true")
+    with pytest.raises(ValueError, match=f"use_{method}, which memlayers does not support"):
+        train_language_model(tiny_run(write_text(tmp_path / "a.txt")), tmp_path / "run")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Saves and restores a trainer. A checkpoint is whole or absent, and fits any process count."""
 
+import pickle
 import shutil
 import signal
 import threading
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -29,9 +31,9 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
     path = folder / f"step-{trainer.step:09d}"
     try:
         _transfer(dcp.save, _trained_state(trainer), staging_path(path))
-    except OSError:
-        shutil.rmtree(staging_path(path), ignore_errors=True)  # a full disk needs the room
-        raise
+    except OSError as error:
+        shutil.rmtree(staging_path(path), ignore_errors=True)
+        raise OSError(f"{path}: could not be written; is the disk full? ({error})") from error
     if trainer.accelerator.is_main_process:
         write_record(staging_path(path) / RECORD, {"step": trainer.step})
         publish(path)
@@ -43,7 +45,13 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
 def load_checkpoint(trainer: Trainer, path: Path) -> None:
     trainer.step = read_record(path / RECORD, "step")["step"]
     state = _trained_state(trainer)
-    _transfer(dcp.load, state, path)
+    try:
+        dcp.FileSystemReader(path).read_metadata()  # `load` would hide why this fails
+        _transfer(dcp.load, state, path)
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
+        raise OSError(
+            f"{path}: damaged or cut off; restore it, or pass --overwrite to start again ({error})"
+        ) from error
     set_state_dict(
         trainer.model,
         trainer.optimizer,
@@ -95,6 +103,6 @@ def _transfer(action: Callable[..., object], state: dict[str, Any], path: Path) 
             action(state, checkpoint_id=path)
     except dcp.CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
-        if isinstance(cause, KeyboardInterrupt):
+        if isinstance(cause, KeyboardInterrupt | MemoryError | torch.OutOfMemoryError):
             raise cause from None
-        raise OSError(f"{path}: could not {action.__name__} the checkpoint ({cause})") from error
+        raise OSError(str(cause)) from error

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import parse_flag_from_env, patch_environment
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -23,7 +23,9 @@ def make_accelerator(**options: Any) -> Accelerator:
                 "launch without it, and set train.parallelism=fsdp to shard the model"
             )
     # The loop applies autocast itself: accelerate's would copy all logits to float32.
-    return Accelerator(cpu=not torch.accelerator.is_available(), mixed_precision="no", **options)
+    options |= {"cpu": not torch.accelerator.is_available(), "mixed_precision": "no"}
+    with patch_environment(accelerate_use_fsdp="false"):  # `distribute` does the sharding
+        return Accelerator(**options)
 
 
 def leave_processes() -> None:
@@ -34,10 +36,8 @@ def leave_processes() -> None:
 
 def distribute(model: nn.Module, accelerator: Accelerator, shard: bool) -> nn.Module:
     """The module to call: `model` on its device, under DDP or FSDP2 with several processes."""
-    if not accelerator.use_distributed:
-        return model.to(accelerator.device)
-    # On CPUs, only this variable shows that `accelerate launch` was asked for FSDP.
-    if not (shard or parse_flag_from_env("ACCELERATE_USE_FSDP")):
+    shard = shard or parse_flag_from_env("ACCELERATE_USE_FSDP")  # `accelerate launch --use_fsdp`
+    if not shard or not accelerator.use_distributed:
         return accelerator.prepare_model(model)
     # A block also returns views, of its mixer's input and output, which nothing changes in place.
     warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPBlock\) returned a view")
