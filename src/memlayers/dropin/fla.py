@@ -1,4 +1,4 @@
-"""FLA's most used calls, with its names, order and defaults. See docs/dropin.md."""
+"""FLA's most used calls, with its names, order and defaults. See docs/fla.md."""
 
 from collections.abc import Callable
 from typing import Any
