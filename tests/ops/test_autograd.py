@@ -25,7 +25,7 @@ RICH = Case(
 SMALL_RICH = replace(RICH, dim=8, width=8, groups=1, borders=None, batch=1)
 
 
-@pytest.mark.parametrize("case", SHORT, ids=str)
+@on_backends(SHORT, interpreted=SHORT[1:2])
 def test_a_second_derivative_is_refused_not_left_incomplete(case):
     inputs = make_inputs(case)
     inputs["k"].requires_grad_()

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from memlayers.layers.linear import FEW_ROWS, INIT_STD
 from memlayers.layers.routing import Segments
+from memlayers.ops.modes import first_order_only
 
 
 class GroupedLinear(nn.Module):
@@ -65,7 +65,7 @@ class _ProductByKernel(torch.autograd.Function):
         return torch._grouped_mm(x.index_select(0, token), weight.mT, offs=ends)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, drows: Tensor) -> tuple[Tensor | None, ...]:
         from memlayers.ops.kernels.rows import sum_rows
 
@@ -94,7 +94,7 @@ def _product_by_tiles(x: Tensor, weight: Tensor, borders: Tensor) -> Tensor:
     """
     rows, groups = x.shape[0], weight.shape[0]
     size = (rows + 4 * groups - 1) // (4 * groups)
-    tiles = torch.sym_min(rows, 5 * groups)
+    tiles = min(rows, 5 * groups)
     borders = borders.long()
     tile_borders = F.pad(((borders.diff() + size - 1) // size).cumsum(0), (1, 0))
 

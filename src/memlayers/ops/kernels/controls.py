@@ -12,7 +12,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import rows
@@ -20,6 +19,7 @@ from memlayers.ops.kernels.launch import Tensors, contiguous, opaque
 from memlayers.ops.kernels.rows import load_rows, sigmoid, store_rows
 from memlayers.ops.kernels.tiles import kernel
 from memlayers.ops.kernels.tiling import blocks
+from memlayers.ops.modes import first_order_only
 
 ROWS = constexpr(32)
 
@@ -140,7 +140,7 @@ class Controls(torch.autograd.Function):
         return controls_forward(x, parameters, rule, limits, out_shape)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *dout: Tensor) -> Tensors:
         x, *parameters = ctx.saved_tensors
         dx, sums = controls_backward(x, parameters, *ctx.settings, list(contiguous(*dout)))

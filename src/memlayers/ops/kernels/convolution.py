@@ -13,7 +13,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import rows
@@ -21,6 +20,7 @@ from memlayers.ops.kernels.launch import Tensors, contiguous, opaque
 from memlayers.ops.kernels.rows import load_rows, look_up, sigmoid, silu_slope, store_rows
 from memlayers.ops.kernels.tiles import INTERPRETED, kernel, prefetch_lines
 from memlayers.ops.kernels.tiling import blocks
+from memlayers.ops.modes import first_order_only
 
 TILE = 1024  # elements
 GROUP = constexpr(4)  # rows that are loaded at once
@@ -334,7 +334,7 @@ class Convolve(torch.autograd.Function):
         return *convolve_forward(*tensors, shape, ctx.eps), *others
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *doutputs: Tensor) -> Tensors:
         gradients = convolve_backward(*ctx.saved_tensors, list(contiguous(*doutputs)), ctx.eps)
         return *gradients, *(None,) * 7

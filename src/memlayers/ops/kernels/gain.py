@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from memlayers.ops.backend import Gains
 from memlayers.ops.kernels import gain_scan as portable
@@ -17,6 +16,7 @@ from memlayers.ops.kernels.launch import Tensors, contiguous, needs_gradients, o
 from memlayers.ops.kernels.pack import Pack, aligned, like, total_of_group
 from memlayers.ops.kernels.tiling import CHUNK, TABLE_ROWS, Spec
 from memlayers.ops.matrices import symmetric
+from memlayers.ops.modes import first_order_only
 
 if tiling.TESTED_TRITON:
     from memlayers.ops.kernels import gain_hopper
@@ -181,7 +181,7 @@ class _GainPass(torch.autograd.Function):
         return writes, spread, final, solves, remainder, stretch
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *output_gradients: Tensor | None) -> Tensors:
         saved = ctx.saved_tensors
         dwrites, dspread, dfinal, _, _, dstretch = contiguous(*output_gradients)

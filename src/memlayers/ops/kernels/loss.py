@@ -6,12 +6,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import rows
 from memlayers.ops.kernels.launch import Tensors, opaque
 from memlayers.ops.kernels.tiling import blocks
+from memlayers.ops.modes import first_order_only
 
 BLOCK = constexpr(4096)
 
@@ -70,6 +70,6 @@ class TotalCrossEntropy(torch.autograd.Function):
         return torch.where(counted, log_sums - chosen, 0).sum()
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dloss: Tensor) -> Tensors:
         return *loss_backward(*ctx.saved_tensors, dloss), None, None

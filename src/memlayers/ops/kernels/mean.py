@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from memlayers.ops.backend import Reads
 from memlayers.ops.kernels import tiling
@@ -20,6 +19,7 @@ from memlayers.ops.kernels.mean_pieces import Scan, run_scan
 from memlayers.ops.kernels.mean_prepare import mean_prepare
 from memlayers.ops.kernels.pack import Pack, aligned, like, total_of_group
 from memlayers.ops.kernels.tiling import CHUNK, SPAN, TABLE_ROWS, Spec
+from memlayers.ops.modes import first_order_only
 
 if tiling.TESTED_TRITON:
     from memlayers.ops.kernels import by_channel_hopper, mean_hopper_gradients
@@ -189,7 +189,7 @@ class _MeanPass(torch.autograd.Function):
         return y, errors if return_errors else None, final
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *output_gradients: Tensor | None) -> Tensors:
         cu_seqlens, *saved = ctx.saved_tensors
         saved, prepared = saved[:8], saved[8:]

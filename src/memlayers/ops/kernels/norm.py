@@ -9,7 +9,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import rows
@@ -17,6 +16,7 @@ from memlayers.ops.kernels.launch import Tensors, opaque
 from memlayers.ops.kernels.rows import load_rows, look_up, sigmoid, silu_slope, store_rows
 from memlayers.ops.kernels.tiles import kernel
 from memlayers.ops.kernels.tiling import blocks
+from memlayers.ops.modes import first_order_only
 
 TILE = 1024  # elements
 BACKWARD_STEPS = 8  # tiles that share one partial sum of the scale's gradient
@@ -149,6 +149,6 @@ class MixAndNorm(torch.autograd.Function):
         return norm_forward(*args)[0]
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dout: Tensor) -> Tensors:
         return *norm_backward(*ctx.saved_tensors, ctx.eps, dout.contiguous()), None, None, None

@@ -12,7 +12,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from triton.language import constexpr, tensor
 
 from memlayers.ops.backend import Turned
@@ -28,6 +27,7 @@ from memlayers.ops.kernels.tiles import (
 )
 from memlayers.ops.kernels.tiling import Spec
 from memlayers.ops.kernels.twist import angle_tile, pairs_of
+from memlayers.ops.modes import first_order_only
 from memlayers.ops.types import Inputs
 
 TURN = constexpr(2 * math.pi)
@@ -119,7 +119,7 @@ class _TurnBack(torch.autograd.Function):
         return q, k, whole
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dq: Tensor, dk: Tensor, _: Tensor) -> Tensors:
         dq, dk, _ = turn_both(*contiguous(dq, dk), *ctx.saved_tensors, True)
         return total_of_group(dq, ctx.group), total_of_group(dk, ctx.group), None, None

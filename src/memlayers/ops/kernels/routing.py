@@ -6,7 +6,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import rows
@@ -15,6 +14,7 @@ from memlayers.ops.kernels.products import FLOAT32_PRODUCT
 from memlayers.ops.kernels.rows import load_rows, store_rows
 from memlayers.ops.kernels.tiles import kernel
 from memlayers.ops.kernels.tiling import blocks
+from memlayers.ops.modes import first_order_only
 
 TOKENS, BLOCK = constexpr(64), constexpr(64)  # of x, in a tile
 
@@ -135,7 +135,7 @@ class ChooseMemories(torch.autograd.Function):
         return route
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dscores: Any, _: Any, dweights: Any) -> Tensors:
         x, weight, *route = ctx.saved_tensors
         pulls = contiguous(dscores, dweights)

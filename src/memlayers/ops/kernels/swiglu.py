@@ -6,12 +6,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from triton.language import constexpr, tensor
 
 from memlayers.ops.kernels import rows
 from memlayers.ops.kernels.launch import Tensors, opaque
 from memlayers.ops.kernels.tiling import blocks
+from memlayers.ops.modes import first_order_only
 
 BLOCK = constexpr(1024)
 
@@ -50,6 +50,6 @@ class SwiGLU(torch.autograd.Function):
         return swiglu(x, None)[0]
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dout: Tensor) -> Tensor:
         return swiglu(*ctx.saved_tensors, dout.contiguous())[0]
