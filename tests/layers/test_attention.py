@@ -43,6 +43,25 @@ def test_a_long_pack_goes_block_by_block_in_linear_memory(monkeypatch, device):
     assert run_pack(layer, 800, device)[2] <= 4 * saved
 
 
+@pytest.mark.gpu
+def test_a_pack_in_16_bits_takes_flash_attention_and_keeps_a_nan_to_its_sequence(monkeypatch):
+    layer, x = build_layer("attention").cuda(), noise(4, 70, WIDTH, device="cuda")
+    cu_seqlens = torch.tensor([0, 0, 1, 40, 70, 70, 130], device="cuda")  # a tail of over two rows
+
+    def run(x, autocast):
+        x = x.clone().requires_grad_()
+        with torch.autocast("cuda", torch.bfloat16, autocast):
+            hidden = layer(x, cu_seqlens=cu_seqlens, return_state=False).hidden.float()
+        return hidden, torch.autograd.grad(hidden, x, noise(*x.shape, device="cuda", seed=3))[0]
+
+    expected = run(x, False)
+    monkeypatch.delattr(attention, "_attend_in_blocks")
+    x[0, 0] = torch.nan
+    for got, want, gradient in zip(run(x, True), expected, (False, True), strict=True):
+        got, want = got.flatten(0, 1)[1:], want.flatten(0, 1)[1:]
+        assert_close(got, want, torch.bfloat16, gradient=gradient)
+
+
 def test_packs_that_it_cannot_serve_are_refused():
     layer, x = build_layer("attention"), noise(2, 4, WIDTH)
     with pytest.raises(ValueError, match="no state for packed sequences"):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
 from memlayers.layers.linear import Linear, widen
@@ -13,6 +14,7 @@ from memlayers.layers.sequences import Sequences, check_hidden, require
 from memlayers.layers.state import AttentionState, LayerOutput, check_state
 
 QUERY_BLOCK = 2048  # queries under one mask, so that memory stays linear in the length
+MOST_FLASH_SEQUENCES = 2**16 - 1  # they are one axis of its grid
 
 
 class Attention(nn.Module):
@@ -67,6 +69,8 @@ class Attention(nn.Module):
             y = q
         elif sequences.are_rows and state is None:
             y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        elif _suits_flash(q, sequences):
+            y = _attend_by_sequence(q, k, v, sequences)
         else:
             y = _attend_in_blocks(q, k, v, group)
         hidden = self.out_proj(y.transpose(1, 2).flatten(2))
@@ -131,6 +135,31 @@ def _positions(sequences: Sequences) -> Tensor:
         return before
     rising = sequences.ids.masked_fill(~sequences.real, -1).cummax(1).values
     return before - before.gather(1, torch.searchsorted(rising, rising))
+
+
+def _suits_flash(q: Tensor, sequences: Sequences) -> bool:
+    if not (q.is_cuda and sequences.packed) or sequences.masked or torch.version.hip:
+        return False
+    fits = q.shape[3] % 8 == 0 and q.shape[3] <= 128
+    few = sequences.total + q.shape[0] <= MOST_FLASH_SEQUENCES
+    return (
+        fits
+        and few
+        and q.element_size() == 2
+        and torch.cuda.get_device_capability(q.device)[0] >= 8
+    )
+
+
+def _attend_by_sequence(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
+    """FlashAttention over a pack, whose cost follows its sequences and not its rows."""
+    batch, length = q.shape[0], q.shape[2]
+    # Adding the row's number splits the padding too, so that no group is longer than a row.
+    groups = sequences.ids + torch.arange(batch, device=q.device)[:, None]
+    numbers = torch.arange(sequences.total + batch + 1, device=q.device)
+    borders = torch.searchsorted(groups.flatten(), numbers, out_int32=True)
+    q, k, v = (x.transpose(1, 2).flatten(0, 1).contiguous() for x in (q, k, v))
+    y: Any = varlen_attn(q, k, v, borders, borders, length, length, window_size=(-1, 0))
+    return y.unflatten(0, (batch, length)).transpose(1, 2)
 
 
 def _attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, group: Tensor) -> Tensor:
