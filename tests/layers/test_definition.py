@@ -137,6 +137,35 @@ def test_mamba2_shares_keys_and_weights_writes_by_the_step(monkeypatch):
     assert_close(options["log_decay"], -layer.dynamics.A_log.exp() * weight, torch.float32)
 
 
+def test_a_diagonal_decay_has_a_rate_for_each_head_and_a_step_for_each_channel(monkeypatch):
+    layer, x = build_layer("kda"), noise(1, 3, WIDTH)
+    _, options = op_arguments(monkeypatch, layer, x)
+    dynamics = layer.dynamics
+    logits = x @ layer.projections()["decay"].T @ dynamics.decay_proj.weight.T + dynamics.dt_bias
+    expected = -dynamics.A_log.exp()[:, None] * F.softplus(logits).view(1, 3, HEADS, -1)
+    assert_close(options["log_decay"], expected, torch.float32)
+
+
+def test_the_filter_gets_the_documented_angles_noises_prior_and_carry(monkeypatch):
+    settings = {"noise_groups": 2, "prior_var": 3.0, "carry": 0.5, "learned_carry": True}
+    layer, x = build_layer("bayesian", dynamics="rotation", **settings), noise(1, 3, WIDTH)
+    _, options = op_arguments(monkeypatch, layer, x)
+    parts = {name: x @ weight.T for name, weight in layer.projections().items()}
+    dynamics, rule = layer.dynamics, layer.rule
+    angle = parts["angle"] @ dynamics.angle_proj.weight.T + dynamics.angle_bias
+    process_var = 1e-4 + F.softplus(parts["noise"] + rule.noise_bias)
+    odds = (-parts["write"] - rule.write_bias).exp().view(1, 3, HEADS, 2)
+    expected = {
+        "angle": angle.view(1, 3, HEADS, -1),
+        "log_decay": -dynamics.A_log.exp() * F.softplus(parts["decay"] + dynamics.dt_bias),
+        "process_var": process_var,
+        "obs_var": process_var[..., None] * odds,
+        "log_carry": math.log(0.5) + F.logsigmoid(16 * rule.carry_logit),
+        "prior_var": 3.0,
+    }
+    torch.testing.assert_close({name: options[name] for name in expected}, expected)
+
+
 def test_diagnostics_come_back_in_token_order():
     layer, x = build_layer("mom_bayesian"), noise(2, 9, WIDTH)
     both, second = layer(x, diagnostics=True), layer(x[1:, :4], diagnostics=True)

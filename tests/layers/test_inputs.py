@@ -74,3 +74,9 @@ def test_the_positions_of_padding_start_no_sequence():
     positions = torch.tensor([[1, 1, 0, 1, 0, 2], [0, 1, 0, 1, 0, 0]])
     sequences = Sequences.of(mask, mask, position_ids=positions)
     assert sequences.ids.tolist() == [[3, 3, 0, 0, 3, 0], [1, 1, 2, 2, 3, 3]]
+
+
+@pytest.mark.parametrize("mask", [None, torch.ones(1, 5)])
+def test_a_position_that_repeats_starts_a_sequence(mask):
+    positions = torch.tensor([[0, 0, 1, 0, 0]])
+    assert Sequences.of(positions, mask, position_ids=positions).ids.tolist() == [[0, 1, 1, 2, 3]]

@@ -184,6 +184,14 @@ def test_extreme_decay(case, extreme):
     assert_matches_reference(case, inputs)
 
 
+@pytest.mark.parametrize("log_decay", [-3, -8, -30, -torch.inf])
+@pytest.mark.parametrize("case", EVERY_KIND[3::4], ids=str)
+def test_rotation_under_strong_decay(case, log_decay):
+    inputs = make_inputs(case)
+    inputs["log_decay"][:, 20:] = log_decay
+    assert_matches_reference(case, inputs)
+
+
 @pytest.mark.parametrize("extreme", EXTREMES)
 @on_backends([Case("bayesian", dynamics, batch=1, carry=True) for dynamics in DYNAMICS[:3]])
 def test_extreme_carry(case, extreme):

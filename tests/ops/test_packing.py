@@ -60,7 +60,7 @@ def test_each_packed_sequence_is_the_same_as_alone(case):
     case.assert_close(evaluate(case, inputs), expected(case, inputs, function=one_at_a_time))
 
 
-@on_backends(WITH_A_TAIL, interpreted=[Case("bayesian", length=12, borders=(0, 9))])
+@on_backends(WITH_A_TAIL, interpreted=[Case(rule, length=12, borders=(0, 9)) for rule in RULES[1:]])
 def test_the_tail_is_never_read_and_gives_zeros(case):
     inputs, end = make_inputs(case), case.borders[-1]
     want = expected(case, inputs)
@@ -106,6 +106,7 @@ def test_nan_stays_in_its_sequence(case):
 def test_packs_whose_borders_the_host_cannot_read(case, monkeypatch):
     monkeypatch.setattr(layout, "SortedPack", layout.BlindPack)
     assert_matches_reference(case, make_inputs(case))
+    test_the_tail_is_never_read_and_gives_zeros(case)
 
 
 @pytest.mark.parametrize("case", [*PACKS[2::3], Case("bayesian"), Case("delta")], ids=str)

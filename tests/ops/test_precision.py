@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from memlayers import ops
 from memlayers.ops.modes import full_precision
@@ -89,6 +90,7 @@ def reduced_matmul_precision():
         torch.set_float32_matmul_precision(before)
 
 
+MATMUL = (torch.backends.cuda if DEVICE == "cuda" else torch.backends.mkldnn).matmul
 MODES = {
     "autocast": lambda: torch.autocast(DEVICE, torch.bfloat16),
     "tf32": reduced_matmul_precision,
@@ -122,20 +124,38 @@ def test_reduced_precision_modes_change_no_step(case, mode):
     torch.testing.assert_close(got, want)
 
 
+def test_no_product_of_the_chunked_back_end_may_be_rounded():
+    """Many CPUs ignore the setting, so results alone would not show it."""
+    allowed = set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if "mm." in str(operator).replace("_.", "."):
+                allowed.add(MATMUL.fp32_precision)
+            return operator(*args, **kwargs or {})
+
+    case = Case("bayesian", "rotation", length=3)
+    inputs, token = make_inputs(case), make_inputs(replace(case, length=1))
+    state = ops.State(token.pop("mean"), token.pop("cov"))
+    with reduced_matmul_precision(), Products():
+        evaluate(case, inputs)
+        ops.step("bayesian", state=state, backend="chunked", **token)
+    assert allowed == {"ieee"}
+
+
 def test_tf32_stays_off_until_the_last_call_ends_and_then_follows_the_global_setting():
     """Calls on two threads overlap like this."""
-    matmul = (torch.backends.cuda if DEVICE == "cuda" else torch.backends.mkldnn).matmul
     first, second = (full_precision(torch.device(DEVICE)) for _ in range(2))
-    matmul.fp32_precision, torch.backends.fp32_precision = "none", "tf32"
+    MATMUL.fp32_precision, torch.backends.fp32_precision = "none", "tf32"
     try:
         first.__enter__()
         with second:
             first.__exit__(None, None, None)
-            assert matmul.fp32_precision == "ieee"
-        assert matmul.fp32_precision == "tf32"
+            assert MATMUL.fp32_precision == "ieee"
+        assert MATMUL.fp32_precision == "tf32"
     finally:
         torch.backends.fp32_precision = "none"
-    assert matmul.fp32_precision == "none"
+    assert MATMUL.fp32_precision == "none"
 
 
 @on_backends([Case("bayesian", "identity", batch=1, key_heads=1, heads=1, dim=8, width=8)])
@@ -157,7 +177,10 @@ def test_a_state_survives_a_million_tokens_and_decodes_on(case):
     assert_positive_definite(state["cov"])
 
 
-@on_backends([Case("additive", "undamped_rotation", batch=1, length=2**15, key_heads=1, heads=1)])
+@on_backends(
+    [Case("additive", "undamped_rotation", batch=1, length=2**15, key_heads=1, heads=1)],
+    interpreted=[Case("additive", "undamped_rotation", batch=1, length=600, dim=8, width=8)],
+)
 def test_the_running_angle_does_not_drift(case):
     inputs = make_inputs(case)
     inputs["angle"].fill_(3.0)

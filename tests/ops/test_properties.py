@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from support.cases import (
@@ -103,10 +103,11 @@ def test_any_shape_packed_in_any_way(rule, data):
 # Head sizes stay as they are, since each would compile its own kernels.
 USUAL = [Case(rule) for rule in RULES]
 LONGEST, EXAMPLES = (200, 8) if DEVICE == "cuda" else (70, 2)
+few = settings(max_examples=EXAMPLES, phases=[Phase.generate])  # shrinking would take minutes
 
 
 @on_backends([], chunked=USUAL, kernels=USUAL)
-@settings(max_examples=EXAMPLES)
+@few
 @given(data=st.data())
 def test_usual_heads_cut_anywhere_in_float32(case, data):
     case = replace(case, length=LONGEST - data.draw(st.integers(0, LONGEST), label="shorter by"))
@@ -114,7 +115,7 @@ def test_usual_heads_cut_anywhere_in_float32(case, data):
 
 
 @on_backends(USUAL, interpreted=USUAL[1:2])
-@settings(max_examples=EXAMPLES)
+@few
 @given(data=st.data())
 def test_usual_heads_packed_in_any_way(case, data):
     borders = data.draw(packings(LONGEST), label="borders")

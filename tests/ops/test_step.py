@@ -68,6 +68,30 @@ def test_autograd_notices_that_a_saved_state_was_stepped(backend, device):
             loss.backward()
 
 
+def test_the_kernel_reads_nan_from_a_slot_that_does_not_exist(device, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("memlayers.ops.slots._check_slots", lambda *_: None)  # as on a GPU
+    qkv, state, options = arguments("delta", "scalar", device)
+    kept, slots = state.mean.clone(), torch.tensor([5, -1, 6], device=device)
+    y = ops.step("delta", *qkv, state, slots, backend="triton", **options)
+    assert y[::2].isnan().all() and torch.equal(state.mean, kept)
+
+
+@pytest.mark.gpu
+def test_slots_past_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 12e9:
+        pytest.skip("needs 12 GB")
+    qkv, few, options = arguments("delta", "scalar", "cuda")
+    total, slots = 2**31 // few.mean[0].numel() + 6, torch.tensor([4, 0, 1], device="cuda")
+    many = ops.State(few.mean.new_zeros(total, *few.mean.shape[1:]))
+    many.mean[-5:] = few.mean
+    y = ops.step("delta", *qkv, many, slots + total - 5, **options)
+    assert torch.equal(y, ops.step("delta", *qkv, few, slots, **options))
+    assert torch.equal(many.mean[-5:], few.mean)
+    del many
+    torch.cuda.empty_cache()
+
+
 def test_misuse_is_named_and_changes_nothing():
     qkv, state, options = arguments("delta", "scalar", "cpu")
     kept, slots = state.mean.clone(), torch.arange(ROWS)
