@@ -5,8 +5,10 @@ import re
 import shlex
 import shutil
 import signal
+import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -18,6 +20,8 @@ from memlayers.experiments.sweep import Sweep
 from memlayers.training import documents as reader
 from memlayers.training import driver
 from training.samples import documents, write_text
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="only a CPU repeats exactly")
 
 SHORT = "--context 16 --batch-size 2 --steps 1 --out out"
 TINY = "--preset gated_deltanet --size tiny --set model.num_hidden_layers=1"
@@ -56,8 +60,8 @@ def contents(folder):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.chdir(folder)
         write_text(folder / "a.txt")
         assert invoke(TRAIN).exit_code == 0
     return folder / "out"
@@ -195,7 +199,8 @@ def room_for(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        yield
+        with patch.object(sys, "dont_write_bytecode", True):  # or it would keep a cut-off .pyc
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -226,8 +231,8 @@ def test_a_run_warns_at_its_start_that_the_disk_is_too_full(monkeypatch):
 
 def test_a_checkpoint_outlives_a_full_disk_and_a_damaged_one_is_named(monkeypatch):
     command = f"{TRAIN} --steps 4 --set train.save_every=1 --set train.log_every=1"
-    with monkeypatch.context() as patch:
-        patch.setattr(driver.RunFolder, "log", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with monkeypatch.context() as stopping:
+        stopping.setattr(driver.RunFolder, "log", lambda *_: signal.raise_signal(signal.SIGTERM))
         assert invoke(command).exit_code == 130
     saved = contents("out/checkpoints")
     with room_for(50_000):

@@ -2,7 +2,8 @@
 
     python tests/formats/make_fixtures.py tests/formats/vN
 
-Run it when a format changes. Never change an earlier folder: it stands for what users have stored.
+Run it when a format changes or gains an option. Never change an earlier folder: it stands for
+what users have stored.
 """
 
 import json
@@ -40,8 +41,12 @@ def main(folder):
         intermediate_size=4,
         norm_eps=1e-3,
         num_hidden_layers=len(mixers),
+        tie_word_embeddings=True,
         mixers=mixers,
         mixer_options={
+            "deltanet": {"num_key_heads": 1, "expand_v": 2.0, "conv_size": 0},
+            "mom": {"num_memories": 3, "top_k": 1, "shared_memory": False},
+            "mom_bayesian": {"prior_var": 2.0, "carry": 0.9, "learned_carry": True},
             "kda": {"dynamics_rank": 2},
             "bayesian": {"dynamics": "rotation", "dynamics_rank": 2, "noise_groups": 2},
         },
@@ -54,7 +59,7 @@ def main(folder):
     corpus.tokenizer.save_pretrained(folder / "model")
 
     ids = torch.tensor(corpus.ids[None, :32].astype(int))
-    model(ids[:, :CACHED_TOKENS]).past_key_values.save(folder / "cache.safetensors")
+    model(ids[:, :CACHED_TOKENS]).past_key_values.save(folder / "cache.safetensors", model)
     logits = model.double()(ids).logits[:, CACHED_TOKENS:].float()
     save_file({"ids": ids, "logits": logits}, folder / "expected.safetensors")
 

@@ -10,19 +10,23 @@ from safetensors.torch import load_file
 from layers.builders import assert_close
 from memlayers import MemoryCache
 from memlayers.evaluation.loading import load_model
+from memlayers.retrofit import load_teacher
 from memlayers.training.tokens import Corpus, read_ids
 
 
-@pytest.fixture(params=["v1"])
+@pytest.fixture(params=["v1", "v1-options"])
 def stored(request):
     return Path(__file__).with_name(request.param)
 
 
-@pytest.mark.parametrize("from_cache", [False, True])
-def test_a_stored_model_and_cache_give_the_stored_logits(stored, from_cache):
-    model = load_model(stored / "model")[0].cpu()
-    expected = load_file(stored / "expected.safetensors")
-    cache = MemoryCache.load(stored / "cache.safetensors") if from_cache else MemoryCache()
+@pytest.mark.parametrize(
+    ("load", "from_cache"), [(lambda folder: load_model(folder)[0], True), (load_teacher, False)]
+)
+def test_a_stored_model_and_cache_give_the_stored_logits(stored, load, from_cache):
+    model, expected = load(stored / "model").cpu(), load_file(stored / "expected.safetensors")
+    cache = MemoryCache()
+    if from_cache:
+        cache = MemoryCache.load(stored / "cache.safetensors", model=model)
     with torch.no_grad():
         logits = model(expected["ids"][:, cache.seen_tokens :], cache=cache).logits
     assert_close(logits[:, -expected["logits"].shape[1] :], expected["logits"], torch.float32)

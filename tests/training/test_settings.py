@@ -29,6 +29,8 @@ def test_the_command_line_overrides_a_file_saved_on_windows(tmp_path):
         ("[model]\nmixer_options = 3", "mixer_options must hold a table"),
         ("[model]\nbalance_weight = 'low'", "balance_weight must be a number"),
         ("[model]\ntie_word_embeddings = 'no'", "true or false"),
+        ("[model]\nnum_hidden_layers = 1_000_000_000", "at most 4096"),
+        ("[data]\nvocab_size = 1e12", "at most 16,777,216"),
         ("[train]\nbeta2 = 1", "train.beta2 must be at least 0 and below 1"),
         ("[train]\nseed = 1e30", "train.seed must be"),
         ('[data]\ntrain = "C:\\Users"', "line 2.*single quotes"),

@@ -11,6 +11,7 @@ from memlayers.names import check_choice
 
 FORMAT_VERSION = 1
 ATTENTION = "attention"
+MOST_LAYERS = 4096
 
 # The mixers of each preset, repeated to the model's depth.
 PRESETS = {name: [name] for name in layers.PRESETS} | {
@@ -103,7 +104,9 @@ class MemoryConfig(PreTrainedConfig):
             if not isinstance(value := getattr(self, name), int | float) or not value >= 0:
                 raise ValueError(f"{name} must be a number of at least 0, got {value!r}.")
         depth = self.num_hidden_layers
-        if isinstance(self.mixers, str) or not 0 < len(self.mixers) <= depth:
+        if depth > MOST_LAYERS:
+            raise ValueError(f"num_hidden_layers must be at most {MOST_LAYERS}, got {depth}.")
+        if not isinstance(self.mixers, list | tuple) or not 0 < len(self.mixers) <= depth:
             raise ValueError(
                 f"mixers must list 1 to num_hidden_layers = {depth} names, got {self.mixers!r}."
             )

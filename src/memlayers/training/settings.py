@@ -12,6 +12,7 @@ from memlayers.files import read_config_text
 from memlayers.names import unknown_name
 
 RECIPES = Path(__file__).parent / "recipes"
+LARGEST_BPE = 1 << 24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,8 @@ class DataSettings:
     def __post_init__(self) -> None:
         # 257 is every byte, and the end-of-text token.
         check_minimums("data", self, vocab_size=257, context=2, max_tokens=1)
+        if self.vocab_size > LARGEST_BPE:  # the tokenizers library would abort the process
+            raise ValueError(f"data.vocab_size must be at most {LARGEST_BPE:,}")
 
 
 @dataclass(frozen=True, kw_only=True)
