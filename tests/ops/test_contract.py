@@ -153,7 +153,7 @@ def test_strides_of_inputs_and_gradients(case, rearrange):
 def test_numbers_and_tensors_that_broadcast(case):
     inputs = make_inputs(case)
     inputs["log_decay"] = inputs["log_decay"][0, 0]
-    numbers = {"rate": 0.3} if case.rule == "delta" else {"process_var": 0.1, "obs_var": 2}
+    numbers = {"rate": 0.3} if "rate" in inputs else {"process_var": 0.1, "obs_var": 2}
     inputs = {name: x for name, x in inputs.items() if name not in numbers}
     shape, device = inputs["v"].shape[:3], inputs["v"].device
     in_full = {name: torch.full(shape, float(x), device=device) for name, x in numbers.items()}
