@@ -32,6 +32,7 @@ def experiment(
     long_text: Annotated[
         Names, Option(help="Long documents, for mom.", show_default="the validation text")
     ] = None,
+    text_field: Annotated[str, Option(help="Where records hold text.")] = "text",
     workers: Annotated[int, Option(min=1, help="Runs at once, each in a process.")] = 1,
     time_limit: Annotated[
         float | None, Option(min=0, help="Seconds after which to stop. 0 only reports.")
@@ -66,7 +67,9 @@ def experiment(
 
         request = Request(scale, preset or (), seeds, max_steps, cuda_graph=cuda_graph)
         if text:
-            request.texts = Texts.prepare(text, valid or [], long_text or [], scale, out)
+            request.texts = Texts.prepare(
+                text, valid or [], long_text or [], scale, out, text_field
+            )
         for sweep in [Sweep(name, request, out) for name in dict.fromkeys(names)]:
             records[sweep.name] = record = sweep.run(pool)
             for table in [] if as_json else record["tables"]:

@@ -44,13 +44,20 @@ class Texts:
 
     @classmethod
     def prepare(
-        cls, train: Sequence[str], valid: Sequence[str], long: Sequence[str], scale: str, out: Path
+        cls,
+        train: Sequence[str],
+        valid: Sequence[str],
+        long: Sequence[str],
+        scale: str,
+        out: Path,
+        text_field: str = "text",
     ) -> "Texts":
         quick, tokenizer = scale == "quick", None
-        data = DataSettings(valid=list(valid), max_tokens=QUICK_TOKENS if quick else None)
+        limit = QUICK_TOKENS if quick else None
+        data = DataSettings(valid=list(valid), text_field=text_field, max_tokens=limit)
         find_sources([*valid, *long])  # a mistyped name should not cost a pass over the text
         if quick and not token_folder(train):
-            pieces = islice(read_documents(find_sources(train)), QUICK_PIECES)
+            pieces = islice(read_documents(find_sources(train), text_field), QUICK_PIECES)
             tokenizer = learn_tokenizer(pieces, QUICK_VOCAB_SIZE)
 
         spans = {}

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
 from memlayers.layers.linear import Linear, widen
@@ -152,6 +151,8 @@ def _suits_flash(q: Tensor, sequences: Sequences) -> bool:
 
 def _attend_by_sequence(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
     """FlashAttention over a pack, whose cost follows its sequences and not its rows."""
+    from torch.nn.attention.varlen import varlen_attn  # loads the compiler
+
     batch, length = q.shape[0], q.shape[2]
     # Adding the row's number splits the padding too, so that no group is longer than a row.
     groups = sequences.ids + torch.arange(batch, device=q.device)[:, None]
