@@ -10,6 +10,7 @@ and differ only in the write vector w and the error e.
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, Unpack, overload
 
+import torch
 from torch import Tensor
 
 from memlayers.ops import compose, reference
@@ -19,6 +20,7 @@ from memlayers.ops.modes import is_traced, refuse_tangents
 from memlayers.ops.types import Diagnostics, Inputs, State
 
 SMALL_STATE = 2**16  # elements; above it, matrix products beat the loop even for one token
+FAINT_NOISE = 50  # a prior this many times ℓ² + r² leaves too few digits for 16-bit gradients
 
 
 def additive(
@@ -148,8 +150,18 @@ def bayesian(
     if name == "reference":
         y, final, report = reference.bayesian(inputs, noise, diagnostics)
     else:
+        dtype = inputs.v.dtype
+        if name == "triton" and state is None and _is_faint(process_var, obs_var, prior_var):
+            inputs = inputs._replace(q=inputs.q.float(), k=inputs.k.float(), v=inputs.v.float())
         y, final, report = _compose(name, compose.bayesian, inputs, noise, diagnostics)
+        y = y.to(dtype)
     return (y, final) if report is None else (y, final, report)
+
+
+def _is_faint(process_var: Any, obs_var: Any, prior_var: Any) -> bool:
+    """Whether gradients would need float32. Asking that of tensors would make the host wait."""
+    known = not any(isinstance(x, Tensor) for x in (process_var, obs_var, prior_var))
+    return known and torch.is_grad_enabled() and prior_var > FAINT_NOISE * (process_var + obs_var)
 
 
 def _write_along_keys(

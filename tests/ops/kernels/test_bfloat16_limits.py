@@ -6,6 +6,7 @@ Run with `--runxfail` to see their errors.
 import pytest
 import torch
 
+from memlayers import ops
 from support.cases import Case, assert_matches_reference, make_inputs
 
 pytestmark = pytest.mark.gpu
@@ -42,6 +43,19 @@ def test_noise_far_below_the_prior():
     inputs["obs_var"].fill_(1e-3)
     inputs["cov"][:] = torch.eye(case.dim)
     assert_matches_reference(case, inputs)
+
+
+def test_such_noise_given_as_numbers_is_computed_in_float32():
+    case, inputs = in_bfloat16("bayesian", "identity", 200)
+
+    def run(dtype, device, backend):
+        qkv = [inputs[name].to(device, dtype).requires_grad_() for name in "qkv"]
+        y = ops.bayesian(*qkv, 1e-4, 1e-3, return_state=False, backend=backend)[0]
+        assert y.dtype == dtype
+        gradients = torch.autograd.grad(y, qkv, qkv[2].detach().flip(1))
+        return dict(zip(["y", "d_q", "d_k", "d_v"], [y, *gradients], strict=True))
+
+    case.assert_close(run(case.dtype, "cuda", "triton"), run(torch.float64, "cpu", "reference"))
 
 
 @pytest.mark.parametrize("log_decay", [-3, -30])
