@@ -80,7 +80,7 @@ def test_another_loss_on_generated_data_resumes_exactly(tmp_path):
     )
 
     next(checkpoint.glob("*.distcp")).write_bytes(b"cut")
-    with pytest.raises(OSError, match="could not load the checkpoint"):
+    with pytest.raises(OSError, match="damaged or cut off"):
         load_checkpoint(resumed, checkpoint)
 
 

@@ -16,6 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 
 MIB = 2**20
 ROUND_SECONDS = 0.02  # short calls are queued for this long, as they are in a model
+FEWEST_QUEUED = 25  # a GPU idles as a round starts, and the host as it ends
 Call = Callable[[], Any]
 
 
@@ -63,6 +64,8 @@ def wall_seconds(call: Call, device: torch.device) -> float:
     call()
     once = seconds(call, device)
     repeats, rounds = math.ceil(ROUND_SECONDS / once), 5 if once < 0.5 else 2
+    if device.type == "cuda" and once < ROUND_SECONDS:
+        repeats = max(repeats, FEWEST_QUEUED)
     return statistics.median(seconds(call, device, repeats) for _ in range(rounds))
 
 

@@ -11,6 +11,7 @@ from memlayers.layers.linear import Linear, widen
 from memlayers.layers.recurrence import rotary_frequencies
 from memlayers.layers.sequences import Sequences, check_hidden, require
 from memlayers.layers.state import AttentionState, LayerOutput, check_state
+from memlayers.ops.dispatch import generation_of
 
 QUERY_BLOCK = 2048  # queries under one mask, so that memory stays linear in the length
 MOST_FLASH_SEQUENCES = 2**16 - 1  # they are one axis of its grid
@@ -137,16 +138,11 @@ def _positions(sequences: Sequences) -> Tensor:
 
 
 def _suits_flash(q: Tensor, sequences: Sequences) -> bool:
-    if not (q.is_cuda and sequences.packed) or sequences.masked or torch.version.hip:
+    if not (q.is_cuda and sequences.packed) or sequences.masked:
         return False
-    fits = q.shape[3] % 8 == 0 and q.shape[3] <= 128
+    fits = q.element_size() == 2 and q.shape[3] % 8 == 0 and q.shape[3] <= 128
     few = sequences.total + q.shape[0] <= MOST_FLASH_SEQUENCES
-    return (
-        fits
-        and few
-        and q.element_size() == 2
-        and torch.cuda.get_device_capability(q.device)[0] >= 8
-    )
+    return fits and few and generation_of(q.device) >= 8
 
 
 def _attend_by_sequence(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from memlayers.layers.linear import FEW_ROWS, INIT_STD
 from memlayers.layers.routing import Segments
+from memlayers.ops.dispatch import generation_of
 from memlayers.ops.modes import first_order_only
 
 
@@ -52,7 +53,7 @@ def _has_grouped_kernel(x: Tensor) -> bool:
     """Elsewhere, torch's grouped product reads the borders on the host, or refuses."""
     if not (x.is_cuda and x.dtype == torch.bfloat16 and x.shape[0] > 0 and x.shape[1] % 8 == 0):
         return False
-    return torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+    return generation_of(x.device) in (9, 10)
 
 
 class _ProductByKernel(torch.autograd.Function):

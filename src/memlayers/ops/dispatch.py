@@ -10,6 +10,7 @@ from memlayers.ops.backend import Backend
 BACKENDS = ("auto", "reference", "chunked", "triton")
 TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 TRITON_MAX_KEY_DIM = 256
+_generations: dict[torch.device, int] = {}
 _TRITON_INSTALLED = find_spec("triton") is not None
 
 
@@ -49,11 +50,18 @@ def _triton_obstacle(device: torch.device, dtype: torch.dtype, key_dim: int) -> 
     if key_dim > TRITON_MAX_KEY_DIM:
         return f"keys of at most {TRITON_MAX_KEY_DIM} channels, but got D = {key_dim}"
     if device.type == "cuda":
-        return None if _is_ampere_or_later(device) else "an NVIDIA GPU of sm_80 or later"
+        return None if generation_of(device) >= 8 else "an NVIDIA GPU of sm_80 or later"
     if device.type != "cpu" or os.environ.get("TRITON_INTERPRET") != "1":
         return f"CUDA tensors (or CPU tensors and TRITON_INTERPRET=1), but they are on {device}"
     return None
 
 
-def _is_ampere_or_later(device: torch.device) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_properties(device).major >= 8
+def generation_of(gpu: torch.device) -> int:
+    """An NVIDIA GPU's major compute capability, or 0. Asking torch takes as long as a launch."""
+    remember = not torch.compiler.is_compiling() and gpu.index is not None
+    if remember and gpu in _generations:
+        return _generations[gpu]
+    generation = 0 if torch.version.hip else torch.cuda.get_device_properties(gpu).major
+    if remember:
+        _generations[gpu] = generation
+    return generation

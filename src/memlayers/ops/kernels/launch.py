@@ -46,6 +46,9 @@ def launch(function: Any, programs: int, *args: Any, **constants: Any) -> bool:
     for index in _sizes(function):
         kinds[index] = args[index] >> 31  # only its width matters
     key = id(function), *kinds, *constants.items()
+    if (start := _starters.get(key)) and not _only_compile.get():
+        start(programs, values)
+        return False
     new = key not in _starters
     if _only_compile.get():
         if new and key not in _compiling:
@@ -120,11 +123,14 @@ def _starter(kernel: Any, device: int, named: int) -> Starter | None:
         return None
     with _loading, torch.cuda.device(device):
         run, stream_of = kernel.run, triton.runtime.driver.active.get_current_stream
-    handles = kernel.function, kernel.packed_metadata, None, None, None
-    unread = (None,) * named
+    if run.global_scratch_size or run.profile_scratch_size:
+        return None
+    flags = run.launch_cooperative_grid, run.launch_pdl
+    handles = kernel.function, *flags, None, None, kernel.packed_metadata, None, None, None
+    run, unread, current_device = run.launch, (None,) * named, torch._C._cuda_getDevice
 
     def start(programs: int, values: list[Any]) -> None:
-        if torch.cuda.current_device() == device:
+        if current_device() == device:
             run(programs, 1, 1, stream_of(device), *handles, *values, *unread)
         else:
             with torch.cuda.device(device):

@@ -30,7 +30,7 @@ WIDEST_PAIRED = 512  # values; the steps of `mean_hopper_gradients` are unrolled
 def _spec(k: Tensor, v: Tensor, log_decay: Tensor | None, erase: bool, twisted: bool) -> Spec:
     spec = Spec.of(k, v.shape[2], v.shape[3], log_decay, erase)
     plain = not (spec.diagonal or twisted) and spec.value_dim <= WIDEST_PAIRED
-    return spec._replace(paired=True) if plain and tiling.suits_gluon(spec, k) else spec
+    return tiling.paired(spec) if plain and tiling.suits_gluon(spec, k) else spec
 
 
 @opaque

@@ -113,6 +113,11 @@ def _tile(dim: int, largest: int) -> int:
 
 
 @functools.cache
+def paired(spec: Spec) -> Spec:
+    return spec._replace(paired=True)
+
+
+@functools.cache
 def square(spec: Spec) -> Spec:
     """Tiles of 64 × 64, which one group of four warps multiplies."""
     return spec._replace(key_tile=64, value_tile=64)
