@@ -1,5 +1,6 @@
 """Calls that transformers documents, and that the libraries around it make."""
 
+import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
@@ -40,6 +41,12 @@ def test_generate_stops_at_a_string(model):
 def test_logits_to_keep_may_list_positions(model, positions):
     kept = model(tokens(2, 6), logits_to_keep=torch.tensor(positions)).logits
     torch.testing.assert_close(kept, model(tokens(2, 6)).logits[:, positions])
+
+
+@pytest.mark.parametrize("count", [np.int64(2), torch.tensor(2)])
+def test_logits_to_keep_counts_with_any_kind_of_integer(model, count):
+    kept = model(tokens(2, 6), logits_to_keep=count).logits
+    torch.testing.assert_close(kept, model(tokens(2, 6)).logits[:, -2:])
 
 
 def test_attention_options_are_taken_or_refused(model, tmp_path):

@@ -94,7 +94,8 @@ class MemoryForCausalLM(MemoryPreTrainedModel, GenerationMixin):
             output_hidden_states,
             return_dict=True,
         )
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        lists_positions = isinstance(logits_to_keep, Tensor) and logits_to_keep.ndim > 0
+        kept = logits_to_keep if lists_positions else slice(-logits_to_keep, None)
         logits = self.lm_head(decoded.last_hidden_state[:, kept])
         loss, lm_loss, balance_loss = None, None, decoded.balance_loss
         if labels is not None:
