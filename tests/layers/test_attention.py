@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 from transformers import LlamaConfig
@@ -5,6 +7,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotary
 
 from layers.builders import WIDTH, assert_close, build_layer, noise
 from memlayers.layers import attention
+from memlayers.layers.sequences import Sequences
 
 
 @torch.no_grad()
@@ -60,6 +63,15 @@ def test_a_pack_in_16_bits_takes_flash_attention_and_keeps_a_nan_to_its_sequence
     for got, want, gradient in zip(run(x, True), expected, (False, True), strict=True):
         got, want = got.flatten(0, 1)[1:], want.flatten(0, 1)[1:]
         assert_close(got, want, torch.bfloat16, gradient=gradient)
+
+
+@pytest.mark.parametrize(("total", "suits"), [(16, True), (1024, True), (8 * 2048, False)])
+def test_flash_attention_is_not_given_a_sequence_for_each_token(monkeypatch, total, suits):
+    """A compiled call with `position_ids` has that many, and each would cost 128 tokens' memory."""
+    monkeypatch.setattr(attention, "generation_of", lambda gpu: 9)
+    q = Mock(is_cuda=True, shape=(8, 16, 2048, 64), element_size=lambda: 2)
+    sequences = Sequences(total, None, (8, 2048), q.device, packed=True, masked=False)
+    assert attention._suits_flash(q, sequences) == suits
 
 
 def test_packs_that_it_cannot_serve_are_refused():

@@ -141,7 +141,9 @@ def _suits_flash(q: Tensor, sequences: Sequences) -> bool:
     if not (q.is_cuda and sequences.packed) or sequences.masked:
         return False
     fits = q.element_size() == 2 and q.shape[3] % 8 == 0 and q.shape[3] <= 128
-    few = sequences.total + q.shape[0] <= MOST_FLASH_SEQUENCES
+    # Its backward takes a float32 buffer of 128 tokens for each sequence, even an empty one.
+    groups, tokens = sequences.total + q.shape[0], q.shape[0] * q.shape[2]
+    few = groups <= MOST_FLASH_SEQUENCES and (groups <= 256 or groups * 8 <= tokens)
     return fits and few and generation_of(q.device) >= 8
 
 
