@@ -136,7 +136,7 @@ def _untuned(gpu: bool) -> Iterator[Case]:
     total = batch * length
     uneven = (total - 1501, 1, 7, 1000, 63, 2, 300, 128)
     many = (*[1, 3, 17, 107] * (total // 256), total // 2)
-    documents = tuple(total // 5 // n for n in range(64, 0, -1))  # a few long, most short
+    documents = tuple(total // 5 // n for n in range(8 * batch, 0, -1))  # a few long, most short
     documents = (total - sum(documents), *documents)
     packed = base._replace(batch=1, length=total)
     gated_delta = partial(OpCase, "delta", "scalar", peers=("fla", "transformers"))
