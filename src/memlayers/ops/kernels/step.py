@@ -76,6 +76,8 @@ def step_slots(
     rows.wait_for_inputs(EARLY)
     slot = rows.look_up(slots, at // HEADS, True)
     held, entry = (slot >= 0) & (slot < sequences), slot * HEADS + at % HEADS
+    # Not `held & ...`, which Triton 3.9's interpreter would widen to the slots' type.
+    present = (row < tl.where(held, DIM, 0))[:, None]
     k += at // SHARED_BY * DIM
     key = tl.load(k + row, row < DIM, other=0.0).to(tl.float32)
     straight, across = _dynamics(log_decay, angle, at, row, DIM, DECAYS)
@@ -90,7 +92,7 @@ def step_slots(
     if MEAN_TILES > 0 and tile < MEAN_TILES:
         column = tile * COLUMNS + tl.arange(0, COLUMNS)
         inside, STRIDE = column < WIDTH, GROUPS * WIDTH
-        mask = (held & (row < DIM))[:, None] & inside[None, :]
+        mask = present & inside[None, :]
         columns = mean + (entry * DIM * STRIDE + group * WIDTH) + column[None, :]
         m = straight * tl.load(columns + row[:, None] * STRIDE, mask, other=0.0)
         if angle is not None:
@@ -108,7 +110,7 @@ def step_slots(
     elif cov is not None:
         # Each product is the same for (i, j) as for (j, i), which keeps P exactly symmetric.
         j = (tile - MEAN_TILES) * COLUMNS + tl.arange(0, COLUMNS)
-        within = (held & (row < DIM))[:, None] & (j < DIM)[None, :]
+        within = present & (j < DIM)[None, :]
         matrix = cov + (entry * GROUPS + group) * (DIM * DIM)
         own, right = matrix + row[:, None] * DIM, j[None, :]
         straight_j, across_j = _dynamics(log_decay, angle, at, j, DIM, DECAYS)
