@@ -32,11 +32,11 @@ def run_pack(layer, length, device):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
-        hidden = layer(x, cu_seqlens=cu_seqlens, return_state=False).hidden
+        hidden = layer(x, None, x[..., 0] > -2, cu_seqlens, return_state=False).hidden
     return hidden, torch.autograd.grad(hidden.square().sum(), x)[0], sum(saved.values())
 
 
-def test_a_long_pack_goes_block_by_block_in_linear_memory(monkeypatch, device):
+def test_a_long_padded_pack_goes_block_by_block_in_linear_memory(monkeypatch, device):
     layer = build_layer("attention").to(device)
     *whole, _ = run_pack(layer, 200, device)
     monkeypatch.setattr(attention, "QUERY_BLOCK", 64)
@@ -46,18 +46,17 @@ def test_a_long_pack_goes_block_by_block_in_linear_memory(monkeypatch, device):
     assert run_pack(layer, 800, device)[2] <= 4 * saved
 
 
-@pytest.mark.gpu
-def test_a_pack_in_16_bits_takes_flash_attention_and_keeps_a_nan_to_its_sequence(monkeypatch):
-    layer, x = build_layer("attention").cuda(), noise(4, 70, WIDTH, device="cuda")
-    cu_seqlens = torch.tensor([0, 0, 1, 40, 70, 70, 130], device="cuda")  # a tail of over two rows
+def test_a_pack_goes_by_sequence_and_keeps_a_nan_to_its_own(monkeypatch, device):
+    layer, x = build_layer("attention").to(device), noise(4, 70, WIDTH, device=device)
+    cu_seqlens = torch.tensor([0, 0, 1, 40, 70, 70, 130], device=device)  # a tail of over two rows
 
-    def run(x, autocast):
+    def run(x, autocast, mask=None):
         x = x.clone().requires_grad_()
-        with torch.autocast("cuda", torch.bfloat16, autocast):
-            hidden = layer(x, cu_seqlens=cu_seqlens, return_state=False).hidden.float()
-        return hidden, torch.autograd.grad(hidden, x, noise(*x.shape, device="cuda", seed=3))[0]
+        with torch.autocast(device.type, torch.bfloat16, autocast):
+            hidden = layer(x, None, mask, cu_seqlens, return_state=False).hidden.float()
+        return hidden, torch.autograd.grad(hidden, x, noise(*x.shape, device=device, seed=3))[0]
 
-    expected = run(x, False)
+    expected = run(x, False, mask=torch.ones(4, 70, device=device))
     monkeypatch.delattr(attention, "_attend_in_blocks")
     x[0, 0] = torch.nan
     for got, want, gradient in zip(run(x, True), expected, (False, True), strict=True):

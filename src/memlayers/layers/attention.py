@@ -12,6 +12,7 @@ from memlayers.layers.recurrence import rotary_frequencies
 from memlayers.layers.sequences import Sequences, check_hidden, require
 from memlayers.layers.state import AttentionState, LayerOutput, check_state
 from memlayers.ops.dispatch import generation_of
+from memlayers.ops.modes import is_traced
 
 QUERY_BLOCK = 2048  # queries under one mask, so that memory stays linear in the length
 MOST_FLASH_SEQUENCES = 2**16 - 1  # they are one axis of its grid
@@ -69,7 +70,7 @@ class Attention(nn.Module):
             y = q
         elif sequences.are_rows and state is None:
             y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        elif _suits_flash(q, sequences):
+        elif _suits_flash(q, sequences) or _can_split(q, sequences):
             y = _attend_by_sequence(q, k, v, sequences)
         else:
             y = _attend_in_blocks(q, k, v, group)
@@ -147,17 +148,30 @@ def _suits_flash(q: Tensor, sequences: Sequences) -> bool:
     return fits and few and generation_of(q.device) >= 8
 
 
-def _attend_by_sequence(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
-    """FlashAttention over a pack, whose cost follows its sequences and not its rows."""
-    from torch.nn.attention.varlen import varlen_attn  # loads the compiler
+def _can_split(q: Tensor, sequences: Sequences) -> bool:
+    """On a CPU, reading the borders is free."""
+    plain = sequences.packed and not sequences.masked
+    return plain and q.is_cpu and not is_traced(q) and q.numel() > 0
 
+
+def _attend_by_sequence(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
+    """The cost follows a pack's sequences, and not its rows."""
     batch, length = q.shape[0], q.shape[2]
     # Adding the row's number splits the padding too, so that no group is longer than a row.
     groups = sequences.ids + torch.arange(batch, device=q.device)[:, None]
     numbers = torch.arange(sequences.total + batch + 1, device=q.device)
     borders = torch.searchsorted(groups.flatten(), numbers, out_int32=True)
     q, k, v = (x.transpose(1, 2).flatten(0, 1).contiguous() for x in (q, k, v))
-    y: Any = varlen_attn(q, k, v, borders, borders, length, length, window_size=(-1, 0))
+    y: Any
+    if q.is_cpu:
+        lengths = [count for count in borders.diff().tolist() if count]
+        parts = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in (q, k, v)), strict=True)
+        y = torch.cat([F.scaled_dot_product_attention(*part, is_causal=True) for part in parts], 2)
+        y = y.squeeze(0).transpose(0, 1)
+    else:
+        from torch.nn.attention.varlen import varlen_attn  # loads the compiler
+
+        y = varlen_attn(q, k, v, borders, borders, length, length, window_size=(-1, 0))
     return y.unflatten(0, (batch, length)).transpose(1, 2)
 
 
