@@ -166,8 +166,8 @@ def _attend_by_sequence(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -
     if q.is_cpu:
         lengths = [count for count in borders.diff().tolist() if count]
         parts = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in (q, k, v)), strict=True)
-        y = torch.cat([F.scaled_dot_product_attention(*part, is_causal=True) for part in parts], 2)
-        y = y.squeeze(0).transpose(0, 1)
+        reads = [F.scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in parts]
+        y = torch.cat(reads, 2).squeeze(0).transpose(0, 1)
     else:
         from torch.nn.attention.varlen import varlen_attn  # loads the compiler
 
