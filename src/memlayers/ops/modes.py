@@ -45,6 +45,10 @@ def is_traced(x: Tensor) -> bool:
     return torch.compiler.is_compiling() or isinstance(x, FakeTensor)
 
 
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate a `Function.backward` that autograd cannot differentiate.
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from memlayers.ops.chunked import angle, gain, mean
 from memlayers.ops.chunked.layout import Layout, lay_out
-from memlayers.ops.modes import first_order_only, full_precision, is_traced
+from memlayers.ops.modes import first_order_only, full_precision, is_traced, needs_gradients
 
 PASSES: dict[str, tuple[Callable, Callable]] = {
     "add": (partial(mean.forward, erase=False), mean.backward),
@@ -38,9 +38,7 @@ def run(
         state, *outputs = _Opaque.apply(name, size, cu_seqlens, widths, state, *tokens)
         return state, outputs, None
     plan = _Plan.make(name, size, cu_seqlens, state, tokens)
-    keep = torch.is_grad_enabled() and any(
-        x is not None and x.requires_grad for x in (state, *tokens)
-    )
+    keep = needs_gradients(state, *tokens)
     solve, state, *outputs = _Eager.apply(plan, widths, keep, solve, state, *tokens)
     return state, outputs, solve
 

@@ -12,11 +12,11 @@ from memlayers.ops.kernels.by_channel import state_gradients, throughs, unfold
 from memlayers.ops.kernels.gain_gradients import fold_or_score, gain_gradients
 from memlayers.ops.kernels.gain_noise import add_noise_gradients, gather_noise
 from memlayers.ops.kernels.gain_prepare import gain_prepare
-from memlayers.ops.kernels.launch import Tensors, contiguous, needs_gradients, opaque
+from memlayers.ops.kernels.launch import Tensors, contiguous, opaque
 from memlayers.ops.kernels.pack import Pack, aligned, like, total_of_group
 from memlayers.ops.kernels.tiling import CHUNK, TABLE_ROWS, Spec
 from memlayers.ops.matrices import symmetric
-from memlayers.ops.modes import first_order_only
+from memlayers.ops.modes import first_order_only, needs_gradients
 
 if tiling.TESTED_TRITON:
     from memlayers.ops.kernels import gain_hopper

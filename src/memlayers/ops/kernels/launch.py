@@ -143,10 +143,6 @@ def contiguous(*tensors: Tensor | None) -> tuple[Any, ...]:
     return tuple(None if x is None else x.contiguous() for x in tensors)
 
 
-def needs_gradients(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
 def opaque(function: Callable[..., Tensors]) -> Callable[..., tuple[Any, ...]]:
     """Make a launcher one node of a compiled graph. Eager calls skip the dispatcher's overhead.
 

@@ -8,18 +8,13 @@ from torch import Tensor
 from memlayers.ops.backend import Reads
 from memlayers.ops.kernels import tiling
 from memlayers.ops.kernels.by_channel import state_gradients, throughs, unfold
-from memlayers.ops.kernels.launch import (
-    Tensors,
-    contiguous,
-    needs_gradients,
-    opaque,
-)
+from memlayers.ops.kernels.launch import Tensors, contiguous, opaque
 from memlayers.ops.kernels.mean_gradients import mean_gradients
 from memlayers.ops.kernels.mean_pieces import Scan, run_scan
 from memlayers.ops.kernels.mean_prepare import mean_prepare
 from memlayers.ops.kernels.pack import Pack, aligned, like, total_of_group
 from memlayers.ops.kernels.tiling import CHUNK, SPAN, TABLE_ROWS, Spec
-from memlayers.ops.modes import first_order_only
+from memlayers.ops.modes import first_order_only, needs_gradients
 
 if tiling.TESTED_TRITON:
     from memlayers.ops.kernels import by_channel_hopper, mean_hopper_gradients
