@@ -1,6 +1,7 @@
 """Set-up for all tests: on a GPU if there is one, else with the kernels in Triton's interpreter."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -25,6 +26,13 @@ settings.load_profile("seeded")
 @pytest.fixture
 def device():
     return torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_plans():
+    """A plan that another test left would hide what this one patches."""
+    if replay := sys.modules.get("memlayers.ops.kernels.replay"):
+        replay._forms.clear()
 
 
 @pytest.fixture(scope="module")

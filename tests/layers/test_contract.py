@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from layers.builders import WIDTH, assert_close, build_layer, noise
-from memlayers.layers import PRESETS, MemoryLayer, MemoryState
+from memlayers.layers import PRESETS, MemoryState
 
 ON_GPU = torch.cuda.is_available()
 BACKENDS = ["chunked", "triton"] if ON_GPU else ["chunked"]
@@ -150,14 +150,15 @@ def test_tokens_past_the_last_border_are_padding(layer, device):
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_nan_in_one_sequence_leaves_the_others_alone(layer, packed, device):
-    """Attention masks a pack's scores, which does not stop a NaN; so its pack is of whole rows."""
+@pytest.mark.parametrize("layout", ["rows", "pack", "padded pack"])
+def test_nan_in_one_sequence_leaves_the_others_alone(layer, layout, device):
     x = noise(3, 9, WIDTH, device=device)
-    inputs = {}
-    if packed:
+    shape, inputs = x.shape, {}
+    if layout != "rows":
+        shape = (1, 27, WIDTH)
         inputs = {"cu_seqlens": torch.arange(0, 28, 9, device=device), "return_state": False}
-    shape = (1, 27, WIDTH) if packed and isinstance(layer, MemoryLayer) else x.shape
+    if layout == "padded pack":
+        inputs["attention_mask"] = torch.arange(27, device=device)[None] % 9 != 4
 
     def other_sequences():
         outputs, gradients = run_both_ways(layer, x.view(shape), **inputs)
@@ -167,6 +168,7 @@ def test_nan_in_one_sequence_leaves_the_others_alone(layer, packed, device):
     x[1, [0, -1]] = torch.nan
     for got, expected in zip(other_sequences(), clean, strict=True):
         same(got, expected, layer)
+    assert layer(x.view(shape), **inputs).hidden.view_as(x)[1, -1].isnan().all()
 
 
 @pytest.mark.gpu

@@ -72,6 +72,8 @@ class Attention(nn.Module):
             y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         elif _suits_flash(q, sequences) or _can_split(q, sequences):
             y = _attend_by_sequence(q, k, v, sequences)
+        elif sequences.packed:
+            y = _attend_in_masked_pack(q, k, v, group)
         else:
             y = _attend_in_blocks(q, k, v, group)
         hidden = self.out_proj(y.transpose(1, 2).flatten(2))
@@ -173,6 +175,14 @@ def _attend_by_sequence(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -
 
         y = varlen_attn(q, k, v, borders, borders, length, length, window_size=(-1, 0))
     return y.unflatten(0, (batch, length)).transpose(1, 2)
+
+
+def _attend_in_masked_pack(q: Tensor, k: Tensor, v: Tensor, ids: Tensor) -> Tensor:
+    """A mask does not stop a NaN. So it is taken out, and put back in its own sequence's reads."""
+    finite = (q.isfinite() & k.isfinite() & v.isfinite()).all(3).all(1)
+    q, k, v = (x.where(finite[:, None, :, None], 0) for x in (q, k, v))
+    spoilt = ids.masked_fill(finite, -1).cummax(1).values == ids
+    return _attend_in_blocks(q, k, v, ids).masked_fill(spoilt[:, None, :, None], torch.nan)
 
 
 def _attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, group: Tensor) -> Tensor:

@@ -9,7 +9,8 @@
     chunks.py, tiles.py, products.py   what kernels share: their tokens, loads, products,
     decay.py, twist.py, triangular.py  ... decays, turns and solves
     tiling.py, pack.py                 what they share on the host: tiles and buffers,
-    launch.py, rehearsal.py            ... starting and compiling
+    launch.py, rehearsal.py            ... starting and compiling,
+    replay.py                          ... and repeating a call with less Python
 
 The other modules fuse the block around the recurrence, and decode.
 """

@@ -4,24 +4,26 @@ A layer's kernels are short enough for the host to be the limit, so a launch tha
 before goes straight to the compiled kernel.
 """
 
-import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial, wraps
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
+from memlayers.ops.kernels.replay import recording, run_or_replay
 from memlayers.ops.kernels.tiling import TESTED_TRITON
 
 Tensors = tuple[Tensor | None, ...]
-Starter = Callable[[int, list[Any]], None]
+Starter = Callable[..., None]  # takes the number of programs, and then the arguments
 
 _INTERPRETED = triton.knobs.runtime.interpret
 _PLAIN = frozenset([type(None), bool, int, float, str])
@@ -38,18 +40,14 @@ def launch(function: Any, programs: int, *args: Any, **constants: Any) -> bool:
 
     Only compile-time constants and Triton's options may be given by name.
     """
-    if _INTERPRETED:
-        if not _only_compile.get():
-            function[(programs,)](*args, **constants)
-        return False
-    kinds, values = _describe(args)
-    for index in _sizes(function):
-        kinds[index] = args[index] >> 31  # only its width matters
-    key = id(function), *kinds, *constants.items()
-    if (start := _starters.get(key)) and not _only_compile.get():
-        start(programs, values)
-        return False
-    new = key not in _starters
+    start, new = None, False
+    if not _INTERPRETED:
+        kinds, addresses = _describe(args)
+        for index in _sizes(function):
+            kinds[index] = args[index] >> 31  # only its width matters
+        key = id(function), *kinds, *constants.items()
+        start = _starters.get(key)
+        new = start is None and key not in _starters
     if _only_compile.get():
         if new and key not in _compiling:
             _ = function.cache_key  # here, since it depends on the order in which it is asked for
@@ -58,13 +56,19 @@ def launch(function: Any, programs: int, *args: Any, **constants: Any) -> bool:
     if new:
         begun = _compiling.pop(key, None)
         kernel = begun.result() if begun else _compile(function, args, constants)
-        _starters[key] = _starter(kernel, _device_of(args), len(function.params) - len(args))
-    if start := _starters[key]:
-        start(programs, values)
-    else:
-        with torch.cuda.device(_device_of(args)):
-            function[(programs,)](*args, **constants)
+        start = _starter(kernel, _device_of(args), len(function.params) - len(args))
+        _starters[key] = start
+    run = start or partial(_start_by_triton, function, constants)
+    if recorder := recording.get():
+        recorder.add(partial(run, programs), args, address=start is not None)
+    run(programs, *(addresses if start else args))
     return new
+
+
+def _start_by_triton(function: Any, constants: dict[str, Any], programs: int, *args: Any) -> None:
+    # The interpreter calls PyTorch, which a recording must not take for the launcher's own work.
+    with torch._C.DisableTorchFunction(), torch.cuda.device(_device_of(args)):
+        function[(programs,)](*args, **constants)
 
 
 @contextmanager
@@ -129,12 +133,12 @@ def _starter(kernel: Any, device: int, named: int) -> Starter | None:
     handles = kernel.function, *flags, None, None, kernel.packed_metadata, None, None, None
     run, unread, current_device = run.launch, (None,) * named, torch._C._cuda_getDevice
 
-    def start(programs: int, values: list[Any]) -> None:
+    def start(programs: int, *values: Any) -> None:
         if current_device() == device:
             run(programs, 1, 1, stream_of(device), *handles, *values, *unread)
         else:
             with torch.cuda.device(device):
-                start(programs, values)
+                start(programs, *values)
 
     return start
 
@@ -144,13 +148,13 @@ def contiguous(*tensors: Tensor | None) -> tuple[Any, ...]:
 
 
 def opaque(function: Callable[..., Tensors]) -> Callable[..., tuple[Any, ...]]:
-    """Make a launcher one node of a compiled graph. Eager calls skip the dispatcher's overhead.
+    """Make a launcher one node of a compiled graph. Eager calls skip the dispatcher, and replay.
 
     The launcher is its own fake implementation: it allocates, but a `Pack.traced` launches nothing.
     An operator cannot return None, so an empty Boolean tensor stands for it.
     """
 
-    @functools.wraps(function)
+    @wraps(function)
     def filled(*args: Any) -> list[Tensor]:
         return [args[0].new_empty(0, dtype=torch.bool) if x is None else x for x in function(*args)]
 
@@ -161,6 +165,8 @@ def opaque(function: Callable[..., Tensors]) -> Callable[..., tuple[Any, ...]]:
     def call(*args: Any) -> Tensors:
         if torch.compiler.is_compiling():
             return tuple(None if x.dtype == torch.bool else x for x in operator(*args))
-        return function(*args)
+        if isinstance(args[0], FakeTensor) or _only_compile.get():
+            return function(*args)
+        return run_or_replay(function, args)
 
     return call

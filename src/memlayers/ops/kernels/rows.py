@@ -32,9 +32,8 @@ def launch_early(function: Any, programs: int, *args: Any, **constants: Any) -> 
 
     A decoding step is a chain of kernels so short that starting them takes much of its time.
     """
-    if not isinstance(args[0], FakeTensor):
-        early = _can_start_early(args[0].device)
-        start_kernel(function, programs, *args, EARLY=early, launch_pdl=early, **constants)
+    early = _can_start_early(args[0].device)
+    launch(function, programs, *args, EARLY=early, launch_pdl=early, **constants)
 
 
 @functools.cache

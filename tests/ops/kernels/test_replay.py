@@ -1,0 +1,130 @@
+"""A replayed call gives what the launcher gives, to the bit, and holds no more memory."""
+
+import math
+import weakref
+
+import pytest
+import torch
+
+from layers.builders import WIDTH, build_layer, noise
+from memlayers.bench.measure import extra_bytes
+from support.cases import DEVICE, Case, evaluate, make_inputs
+
+pytest.importorskip("triton")
+from memlayers.ops.kernels import gain, mean_pieces, replay
+
+SHAPE = {"backend": "triton", "batch": 1, "key_heads": 1, "heads": 2, "dim": 8, "width": 8}
+if DEVICE == "cuda":  # the sizes that other tests have compiled
+    SHAPE = {"backend": "triton", "batch": 1, "dtype": torch.bfloat16}
+
+
+@pytest.fixture
+def check(monkeypatch, device):
+    def check(run):
+        """`run(seed)` is recorded with one seed, and replayed with another."""
+        results = []
+
+        def memory():
+            if device.type == "cpu":  # the interpreter holds tensors until the next collection
+                return results.append(run(1)) or 0
+            return extra_bytes(lambda: results.append(run(1)), device)
+
+        monkeypatch.setattr(replay, "CALLS_BEFORE_RECORDING", math.inf)
+        plain = memory()
+        monkeypatch.setattr(replay, "CALLS_BEFORE_RECORDING", 0)
+        run(0)
+        plans = [plan for forms in replay._forms.values() for plan in forms.values()]
+        assert plans and all(isinstance(plan, replay.Plan) for plan in plans)
+        monkeypatch.delattr(replay, "Recorder")
+        assert memory() <= plain
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("additive", "rotation", **SHAPE),
+        Case("delta", length=300, borders=(0, 30, 30, 290), **SHAPE),
+        Case("bayesian", length=300 if DEVICE == "cuda" else 20, **SHAPE),
+        Case("bayesian", "diagonal", length=20, **SHAPE),
+    ],
+    ids=str,
+)
+def test_ops(case, check, monkeypatch):
+    monkeypatch.setattr(gain, "SHORTEST_PIECE", 64)
+    monkeypatch.setattr(mean_pieces, "SHORTEST_PIECE", 128)
+    check(lambda seed: evaluate(case, make_inputs(case, seed)))
+
+
+@pytest.mark.parametrize("preset", ["mom", *["gated_deltanet", "bayesian"] * (DEVICE == "cuda")])
+def test_layers(preset, check, device):
+    layer = build_layer(preset, backend="triton").to(device)
+
+    def run(seed):
+        x = noise(1, 9, WIDTH, device=device, seed=seed).requires_grad_()
+        y = layer(x).hidden
+        return y, torch.autograd.grad(y, [x, *layer.parameters()], x)
+
+    check(run)
+
+
+def often(launcher, *args):
+    for _ in range(replay.CALLS_BEFORE_RECORDING + 2):
+        results = replay.run_or_replay(launcher, args)
+    return results
+
+
+def test_each_form_has_its_own_plan():
+    def describe(x, number):
+        return (x.new_tensor([*x.shape, *x.stride(), x.itemsize, x.data_ptr() % 16, number]),)
+
+    flat = torch.zeros(5)
+    square = flat[:4].view(2, 2)
+    forms = [square, square[:1], square.T, square.int().double(), flat[1:].view(2, 2)]
+    for x, number in [*((x, 1) for x in forms), (square, 2)]:
+        assert torch.equal(often(describe, x, number)[0], describe(x, number)[0])
+
+
+def test_a_tensor_given_twice_is_not_recorded_as_one():
+    def subtract(a, b):
+        return (a - b,)
+
+    a, b = torch.tensor([5.0]), torch.tensor([3.0])
+    assert often(subtract, a, a)[0] == 0
+    assert often(subtract, a, b)[0] == 2
+
+
+def test_a_tensor_is_freed_after_its_last_use():
+    def scale(x, spent):
+        y = x * spent[0]
+        spent.clear()
+        return (y.neg(),)
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.neg:
+                freed.append(reference() is None)
+            return func(*args)
+
+    freed, calls = [], replay.CALLS_BEFORE_RECORDING + 2
+    for _ in range(calls):
+        spent = [torch.ones(3)]
+        x, reference = torch.ones(3), weakref.ref(spent[0])
+        with Watch():
+            replay.run_or_replay(scale, (x, spent))
+    assert freed == [True] * calls
+
+
+def test_a_plan_keeps_no_tensor_and_the_plans_are_bounded():
+    def double(x):
+        return (2 * x,)
+
+    x = torch.ones(3)
+    alive = [weakref.ref(x), weakref.ref(often(double, x)[0])]
+    del x
+    assert [reference() for reference in alive] == [None, None]
+    for length in range(2 * replay.MOST_FORMS):
+        replay.run_or_replay(double, (torch.ones(length),))
+    assert len(replay._forms[double]) <= replay.MOST_FORMS
