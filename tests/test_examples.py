@@ -4,8 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from memlayers import MemoryForCausalLM
+from support.tolerances import assert_close
 
 ROOT = Path(__file__).parents[1]
 
@@ -40,7 +42,11 @@ def test_uncertainty(run):
 
 def test_qwen(run):
     results = run("qwen.py", "16")
-    assert results["ours"] == pytest.approx(results["theirs"])
+    if results["dtype"] == torch.float32:
+        assert results["ours"] == pytest.approx(results["theirs"])
+    else:  # on a GPU, where both are rounded to bfloat16
+        ours, theirs = ({"loss": torch.tensor(results[name])} for name in ("ours", "theirs"))
+        assert_close(ours, theirs, results["dtype"])
 
 
 WITHOUT_TRITON = """
