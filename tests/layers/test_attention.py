@@ -64,6 +64,24 @@ def test_a_pack_goes_by_sequence_and_keeps_a_nan_to_its_own(monkeypatch, device)
         assert_close(got, want, torch.bfloat16, gradient=gradient)
 
 
+def test_a_masked_pack_neither_spreads_a_nan_nor_hides_one(device):
+    layer, x = build_layer("attention").to(device), noise(1, 8, WIDTH, device=device)
+    cu_seqlens, real = torch.tensor([0, 4, 8], device=device), torch.arange(8, device=device) > 0
+
+    def run():
+        return layer(x.requires_grad_(), None, real[None], cu_seqlens, return_state=False).hidden
+
+    dy = torch.ones_like(x)
+    (clean,) = torch.autograd.grad(run(), x, dy)
+    dy[0, 6] = torch.nan
+    (dx,) = torch.autograd.grad(run(), x, dy)
+    assert_close(dx[:, :4], clean[:, :4], torch.float32)
+    assert dx[0, 6].isnan().all()
+
+    layer.in_proj.weight.data[0, 0] = torch.nan
+    assert run()[0, real].isnan().all()
+
+
 @pytest.mark.parametrize(("total", "suits"), [(16, True), (1024, True), (8 * 2048, False)])
 def test_flash_attention_is_not_given_a_sequence_for_each_token(monkeypatch, total, suits):
     """A compiled call with `position_ids` has that many, and each would cost 128 tokens' memory."""

@@ -73,7 +73,7 @@ class Attention(nn.Module):
         elif _suits_flash(q, sequences) or _can_split(q, sequences):
             y = _attend_by_sequence(q, k, v, sequences)
         elif sequences.packed:
-            y = _attend_in_masked_pack(q, k, v, group)
+            y = _attend_in_masked_pack(q, k, v, sequences)
         else:
             y = _attend_in_blocks(q, k, v, group)
         hidden = self.out_proj(y.transpose(1, 2).flatten(2))
@@ -177,12 +177,24 @@ def _attend_by_sequence(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -
     return y.unflatten(0, (batch, length)).transpose(1, 2)
 
 
-def _attend_in_masked_pack(q: Tensor, k: Tensor, v: Tensor, ids: Tensor) -> Tensor:
+def _attend_in_masked_pack(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
     """A mask does not stop a NaN. So it is taken out, and put back in its own sequence's reads."""
-    finite = (q.isfinite() & k.isfinite() & v.isfinite()).all(3).all(1)
+    finite, ids = (q.isfinite() & k.isfinite() & v.isfinite()).all(3).all(1), sequences.ids
     q, k, v = (x.where(finite[:, None, :, None], 0) for x in (q, k, v))
-    spoilt = ids.masked_fill(finite, -1).cummax(1).values == ids
-    return _attend_in_blocks(q, k, v, ids).masked_fill(spoilt[:, None, :, None], torch.nan)
+    spoilt = ids.masked_fill(finite | ~sequences.real, -1).cummax(1).values == ids
+    return _Spoil.apply(_attend_in_blocks(q, k, v, ids), v, spoilt[:, None, :, None])
+
+
+class _Spoil(torch.autograd.Function):
+    """`y`, with NaN where `spoilt`. A NaN in its gradient goes round it, to the token's own `v`."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, v: Tensor, spoilt: Tensor) -> Tensor:
+        return y.masked_fill(spoilt, torch.nan)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:
+        return dy.nan_to_num(0, 0, 0), dy * 0, None
 
 
 def _attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, group: Tensor) -> Tensor:

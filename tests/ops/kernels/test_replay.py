@@ -96,6 +96,11 @@ def test_a_tensor_given_twice_is_not_recorded_as_one():
     assert often(subtract, a, b)[0] == 2
 
 
+def test_nothing_is_recorded_where_pytorchs_calls_cannot_be_seen():
+    with torch._C.DisableTorchFunction():
+        assert often(lambda x: (2 * x,), torch.ones(1))[0] == 2
+
+
 def test_a_tensor_is_freed_after_its_last_use():
     def scale(x, spent):
         y = x * spent[0]

@@ -41,8 +41,7 @@ def run_or_replay(launcher: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     known = forms.get(form, 0)
     if isinstance(known, Plan):
         return known.replay(args, tensors)
-    # A plan could not tell apart the two places of a tensor that is given twice.
-    if known >= CALLS_BEFORE_RECORDING and len(set(map(id, tensors))) == len(tensors):
+    if known >= CALLS_BEFORE_RECORDING and _can_record(tensors):
         results, forms[form] = Recorder(tensors).record(launcher, args)
         return results
     if len(forms) >= MOST_FORMS:
@@ -50,6 +49,12 @@ def run_or_replay(launcher: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     forms[form] = known + 1
     tensors.clear()
     return launcher(*args)
+
+
+def _can_record(tensors: list[Tensor]) -> bool:
+    """A plan could not tell apart the two places of a tensor that is given twice."""
+    distinct = len(set(map(id, tensors))) == len(tensors)
+    return distinct and not torch._C._is_torch_function_all_disabled()
 
 
 def _form_of(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
