@@ -54,17 +54,14 @@ class Attention(nn.Module):
 
         qkv = self.in_proj(sequences.clear_padding(x))
         q, k, v = qkv.unflatten(-1, (3, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4)
-        # Tokens attend within their group: a sequence, or the padding.
-        real = sequences.real
-        group = sequences.ids if sequences.packed else real
-        positions = _positions(sequences)
+        real, positions = sequences.real, _positions(sequences)
         if state is not None:
             positions = positions + state.real.sum(1, keepdim=True)
         q, k = self._rotate(q, positions), self._rotate(k, positions)
         if state is not None:
             k = torch.cat([state.keys.to(k.dtype), k], 2)
             v = torch.cat([state.values.to(v.dtype), v], 2)
-            group = real = torch.cat([state.real, real], 1)
+            real = torch.cat([state.real, real], 1)
 
         if x.shape[1] == 0:
             y = q
@@ -75,7 +72,7 @@ class Attention(nn.Module):
         elif sequences.packed:
             y = _attend_in_masked_pack(q, k, v, sequences)
         else:
-            y = _attend_in_blocks(q, k, v, group)
+            y = _attend_in_blocks(q, k, v, real)
         hidden = self.out_proj(y.transpose(1, 2).flatten(2))
         state = AttentionState(k, v.contiguous(), real) if return_state else None
         return LayerOutput(hidden, state, widen(x.new_zeros(())))
@@ -198,7 +195,7 @@ class _Spoil(torch.autograd.Function):
 
 
 def _attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, group: Tensor) -> Tensor:
-    """The queries are the last of the tokens that `k`, `v` and `group` describe."""
+    """Tokens attend within their `group`: a sequence, or the padding. The queries are the last."""
     if q.shape[2] <= QUERY_BLOCK:
         return _attend(q, k, v, group)
     blocks, end = [], k.shape[2] - q.shape[2]
