@@ -40,13 +40,17 @@ def test_uncertainty(run):
     assert results["surprise"].argmax() == 4
 
 
-def test_qwen(run):
+def test_qwen(run, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # so that it runs in float32
     results = run("qwen.py", "16")
-    if results["dtype"] == torch.float32:
-        assert results["ours"] == pytest.approx(results["theirs"])
-    else:  # on a GPU, where both are rounded to bfloat16
-        ours, theirs = ({"loss": torch.tensor(results[name])} for name in ("ours", "theirs"))
-        assert_close(ours, theirs, results["dtype"])
+    assert results["ours"] == pytest.approx(results["theirs"])
+
+
+@pytest.mark.gpu
+def test_qwen_in_bfloat16(run):
+    results = run("qwen.py", "16")
+    ours, theirs = ({"loss": torch.tensor(results[name])} for name in ("ours", "theirs"))
+    assert_close(ours, theirs, torch.bfloat16)
 
 
 WITHOUT_TRITON = """

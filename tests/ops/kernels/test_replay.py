@@ -22,21 +22,24 @@ if DEVICE == "cuda":  # the sizes that other tests have compiled
 def check(monkeypatch, device):
     def check(run):
         """`run(seed)` is recorded with one seed, and replayed with another."""
-        results = []
+        results, peaks = [], []
 
-        def memory():
-            if device.type == "cpu":  # the interpreter holds tensors until the next collection
-                return results.append(run(1)) or 0
-            return extra_bytes(lambda: results.append(run(1)), device)
+        def measure():
+            if device.type == "cuda":  # the interpreter holds tensors until the next collection
+                peaks.append(extra_bytes(lambda: results.append(run(1)), device))
+            else:
+                results.append(run(1))
 
         monkeypatch.setattr(replay, "CALLS_BEFORE_RECORDING", math.inf)
-        plain = memory()
+        measure()
         monkeypatch.setattr(replay, "CALLS_BEFORE_RECORDING", 0)
         run(0)
         plans = [plan for forms in replay._forms.values() for plan in forms.values()]
         assert plans and all(isinstance(plan, replay.Plan) for plan in plans)
         monkeypatch.delattr(replay, "Recorder")
-        assert memory() <= plain
+        measure()
+        if peaks:
+            assert peaks[1] <= peaks[0]
         torch.testing.assert_close(*results, rtol=0, atol=0)
 
     return check
