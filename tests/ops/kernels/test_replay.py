@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from layers.builders import WIDTH, build_layer, noise
 from memlayers.bench.measure import extra_bytes
@@ -102,6 +103,34 @@ def test_a_tensor_given_twice_is_not_recorded_as_one():
 def test_nothing_is_recorded_where_pytorchs_calls_cannot_be_seen():
     with torch._C.DisableTorchFunction():
         assert often(lambda x: (2 * x,), torch.ones(1))[0] == 2
+
+
+def test_a_replayed_allocation_has_the_recorded_form(device):
+    def allocate(x):
+        return x.new_empty(2, 3, dtype=torch.int32), torch.empty_like(x)
+
+    x = torch.ones(4, 5, device=device).T
+    forms = [
+        [(y.shape, y.stride(), y.dtype, y.device) for y in results]
+        for results in (often(allocate, x), allocate(x))
+    ]
+    assert forms[0] == forms[1]
+
+
+def test_a_dispatch_mode_sees_the_same_calls_however_often_they_came():
+    def allocate(x):
+        return (torch.empty_like(x),)
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs)
+
+    seen, x = [], torch.ones(3)
+    often(allocate, x)
+    with Watch():
+        replay.run_or_replay(allocate, (x,))
+    assert seen == [torch.ops.aten.empty_like.default]
 
 
 def test_a_tensor_is_freed_after_its_last_use():

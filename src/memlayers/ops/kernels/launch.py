@@ -17,9 +17,8 @@ import torch
 import triton
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_leaves
 
-from memlayers.ops.kernels.replay import recording, run_or_replay
+from memlayers.ops.kernels.replay import recording, run_or_replay, tensors_in
 from memlayers.ops.kernels.tiling import TESTED_TRITON
 
 Tensors = tuple[Tensor | None, ...]
@@ -105,7 +104,7 @@ def _sizes(function: Any) -> list[int]:
 
 
 def _device_of(args: tuple[Any, ...]) -> int:
-    tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+    tensors = list(tensors_in(args))
     devices = {str(x.device) for x in tensors}
     if len(devices) > 1:
         raise ValueError(f"inputs and weights must be on one device, but are on {sorted(devices)}")

@@ -7,14 +7,14 @@ this holds no memory and fixes no address.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import guards
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -23,8 +23,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 CALLS_BEFORE_RECORDING = 32
 MOST_FORMS = 256  # of each launcher
 
-Action = Callable[[Sequence[Tensor]], Any]
-Picker = Callable[[list[Any]], Any]
+# These are replayed as compiled graphs allocate: past the dispatcher, and on the current device.
+_ALLOCATIONS = Tensor.new_empty, torch.empty_like
 
 recording: ContextVar["Recorder | None"] = ContextVar("recording", default=None)
 # Each launcher's forms, with a plan or else the count of their calls.
@@ -34,13 +34,20 @@ _forms: dict[Any, dict[tuple[Any, ...], "Plan | int"]] = defaultdict(dict)
 def run_or_replay(launcher: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """`launcher(*args)`, which may empty a list among its arguments to free the memory.
 
-    Its calls of PyTorch must take their tensors by position, and each return one.
+    The first argument is a tensor. Its calls of PyTorch must take their tensors by position, and
+    each return one.
     """
+    # A dispatch mode must see every allocation, and a recording those of an inner launcher.
+    if torch._C._len_torch_dispatch_stack() or recording.get():
+        return launcher(*args)
     tensors: list[Any] = []
-    forms, form = _forms[launcher], (torch.is_autocast_enabled(), _form_of(args, tensors))
+    forms = _forms[launcher]
+    form = torch.is_autocast_enabled(), _current_device(args[0]), _form_of(args, tensors)
     known = forms.get(form, 0)
     if isinstance(known, Plan):
-        return known.replay(args, tensors)
+        for index in known.emptied:
+            args[index].clear()
+        return known.steps(tensors)
     if known >= CALLS_BEFORE_RECORDING and _can_record(tensors):
         results, forms[form] = Recorder(tensors).record(launcher, args)
         return results
@@ -49,6 +56,11 @@ def run_or_replay(launcher: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     forms[form] = known + 1
     tensors.clear()
     return launcher(*args)
+
+
+def _current_device(x: Tensor) -> int:
+    """Among those of `x`'s kind, numbered as by `get_device`."""
+    return torch._C._cuda_getDevice() if x.is_cuda else -1
 
 
 def _can_record(tensors: list[Tensor]) -> bool:
@@ -71,32 +83,24 @@ def _form_of(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
 
 
 class Plan(NamedTuple):
-    """Tensors have *places* in one list: the arguments' first, and then each step's result."""
-
     emptied: list[int]  # which arguments
-    # An action, what picks its tensors, and the places that nothing needs afterwards. The last
-    # action gives the launcher's results.
-    steps: list[tuple[Action, Picker, list[int]]]
-
-    def replay(self, args: tuple[Any, ...], tensors: list[Any]) -> Any:
-        for index in self.emptied:
-            args[index].clear()
-        for action, pick, finished in self.steps:
-            tensors.append(action(pick(tensors)))
-            for place in finished:
-                tensors[place] = None
-        return tensors[-1]
+    steps: Callable[[list[Tensor]], Any]  # takes the arguments' tensors, and empties that list
 
 
 class Recorder(TorchFunctionMode):
-    """Sees a launcher's calls of PyTorch by itself, and is told of its launches."""
+    """Sees a launcher's calls of PyTorch by itself, and is told of its launches.
+
+    It writes them as a Python function, in which step n leaves its result in `step{n}`.
+    """
 
     def __init__(self, tensors: list[Tensor]) -> None:
         """Empties `tensors`. It keeps none alive, so recording needs no more memory."""
-        self.places = WeakIdKeyDictionary()
-        self.places.update(zip(tensors, range(len(tensors)), strict=True))
-        self.given = len(tensors)
-        self.steps: list[tuple[Action, list[int]]] = []
+        given = [f"given{index}" for index in range(len(tensors))]
+        self.names = WeakIdKeyDictionary()
+        self.names.update(zip(tensors, given, strict=True))
+        self.constants: dict[str, Any] = {}
+        self.lines = [f"[{', '.join(given)}] = tensors; tensors.clear()"]
+        self.last_use = dict.fromkeys(given, 0)
         tensors.clear()
 
     def record(self, launcher: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Plan]:
@@ -106,76 +110,52 @@ class Recorder(TorchFunctionMode):
                 results = launcher(*args)
         finally:
             recording.reset(token)
-        self.add(lambda *outputs: outputs, results)
-        last_use = dict.fromkeys(range(self.given), 0)
-        for number, (_, places) in enumerate(self.steps):
-            last_use |= dict.fromkeys(places, number)
-        finished = defaultdict(list)
-        for place, number in last_use.items():
-            finished[number].append(place)
-        steps = [(act, _picker(places), finished[n]) for n, (act, places) in enumerate(self.steps)]
+        self.lines.append(f"return {self._source(results)}")
+        for name, line in self.last_use.items():
+            if line < len(self.lines) - 1:
+                self.lines[line] += f"; del {name}"
+        exec("\n    ".join(["def steps(tensors):", *self.lines]), self.constants)
         emptied = [index for index, x in enumerate(args) if isinstance(x, list) and not x]
-        return results, Plan(emptied, steps)
+        return results, Plan(emptied, self.constants["steps"])
 
-    def add(self, function: Callable[..., Any], args: Sequence[Any], address: bool = False) -> None:
+    def add(self, function: Callable[..., Any], args: Sequence[Any], address: bool = False) -> str:
         """A step that calls `function(*args)`; with `address`, on the tensors' addresses."""
-        places, fill = [self.places[x] for x in _tensors_in(args)], _Template(args).fill
-        if address:
-            self.steps.append((lambda given: function(*fill(map(Tensor.data_ptr, given))), places))
-        else:
-            self.steps.append((lambda given: function(*fill(given)), places))
+        name, given = f"step{len(self.lines)}", ", ".join(self._source(x, address) for x in args)
+        self.last_use[name] = len(self.lines)
+        self.lines.append(f"{name} = {self._source(function)}({given})")
+        return name
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if result is None or _holds_tensors(result):  # the rest are questions about the form
             assert isinstance(result, Tensor) and not _holds_tensors([*kwargs.values()]), func
-            self.add(partial(func, **kwargs), args)
-            self.places[result] = self.given + len(self.steps) - 1
+            if func in _ALLOCATIONS and result.get_device() == _current_device(result):
+                allocate = getattr(guards, f"_empty_strided_{result.device.type}")
+                name = self.add(allocate, (tuple(result.shape), result.stride(), result.dtype))
+            else:
+                name = self.add(partial(func, **kwargs), args)
+            self.names[result] = name
         return result
+
+    def _source(self, x: Any, address: bool = False) -> str:
+        """An expression for `x` in the next line. Only names go into the source, never values."""
+        if isinstance(x, Tensor):
+            self.last_use[name := self.names[x]] = len(self.lines)
+            return f"{name}.data_ptr()" if address else name
+        if _holds_tensors(x):
+            return f"({', '.join(self._source(part, address) for part in x)},)"
+        self.constants[name := f"constant{len(self.constants)}"] = x
+        return name
 
 
 def _holds_tensors(x: Any) -> bool:
-    return next(_tensors_in(x), None) is not None
+    return next(tensors_in(x), None) is not None
 
 
-def _tensors_in(x: Any) -> Iterator[Tensor]:
+def tensors_in(x: Any) -> Iterator[Tensor]:
     if isinstance(x, Tensor):
         yield x
     elif isinstance(x, tuple | list):
         for part in x:
-            yield from _tensors_in(part)
-
-
-def _picker(places: list[int]) -> Picker:
-    """`itemgetter`, but it always gives a tuple."""
-    if len(places) > 1:
-        return itemgetter(*places)
-    return lambda values: tuple([values[place] for place in places])
-
-
-class _Template:
-    """Nested tuples, with gaps where their tensors were."""
-
-    def __init__(self, nested: Sequence[Any]) -> None:
-        # Places are in one list: of the tensors, and then of the constants and inner tuples.
-        self.tensors = sum(1 for _ in _tensors_in(nested))
-        self.constants: list[Any] = []
-        self.tuples: list[tuple[int, Picker]] = []
-        gaps = iter(range(self.tensors))
-        self.pick = _picker([self._place(x, gaps) for x in nested])
-
-    def fill(self, given: Iterable[Any]) -> Any:
-        values = [*given, *self.constants]
-        for place, pick in self.tuples:
-            values[place] = pick(values)
-        return self.pick(values)
-
-    def _place(self, x: Any, gaps: Iterator[int]) -> int:
-        if isinstance(x, Tensor):
-            return next(gaps)
-        if _holds_tensors(x):
-            pick, x = _picker([self._place(part, gaps) for part in x]), None
-            self.tuples.append((self.tensors + len(self.constants), pick))
-        self.constants.append(x)
-        return self.tensors + len(self.constants) - 1
+            yield from tensors_in(part)
