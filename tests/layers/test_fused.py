@@ -1,5 +1,7 @@
 """The fused kernels around the recurrence, each against its plain form."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -12,6 +14,8 @@ from memlayers.model.causal_lm import total_cross_entropy
 from memlayers.model.decoder import _swiglu
 
 pytest.importorskip("triton")
+from memlayers.ops.kernels import block
+
 # The interpreter has no 16-bit arithmetic.
 DTYPES = [torch.float32, torch.bfloat16] if torch.cuda.is_available() else [torch.float32]
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
@@ -132,6 +136,37 @@ def test_the_gated_norm(slots, dtype, device):
         return [norm(y, gate[:, 16:], weights, inverse, fused)]
 
     compare(gated, inputs, dtype, norm)
+
+
+@pytest.mark.parametrize(
+    ("preset", "wanted"),
+    [
+        ("gated_deltanet", {"hidden"}),
+        ("gated_deltanet", {"mean"}),
+        ("gated_deltanet", set()),
+        ("mamba2", {"hidden", "mean"}),
+    ],
+)
+def test_one_node_gives_what_the_separate_ones_give(preset, wanted, dtype, device):
+    """`wanted` are the outputs with gradients. A hook on the norm needs the separate nodes."""
+    layer = build_layer(preset, backend="triton").to(device, dtype)
+    x = noise(2, 5, WIDTH, device=device, dtype=dtype).requires_grad_()
+
+    def run():
+        with torch.set_grad_enabled(bool(wanted)):
+            out = layer(x, return_state=wanted != {"hidden"})
+        outputs = [out.hidden if name == "hidden" else out.state.mean for name in sorted(wanted)]
+        if not outputs:
+            return out.hidden, out.state
+        seeds = [noise(*y.shape, device=device, seed=2).to(y) for y in outputs]
+        leaves = [x, *layer.parameters()]
+        return outputs, torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
+
+    with mock.patch.object(block, "run_block", wraps=block.run_block) as one_node:
+        joined, hook = run(), mock.Mock(return_value=None)
+        layer.out_norm.register_forward_hook(hook)
+        torch.testing.assert_close(joined, run(), rtol=0, atol=0)
+    assert one_node.call_count == hook.call_count == 1
 
 
 def test_the_norm_and_swiglu(dtype, device):

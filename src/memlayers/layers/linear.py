@@ -17,6 +17,13 @@ def uses_kernels(backend: str, x: Tensor, key_dim: int = 0) -> bool:
     return resolve_backend(backend, x.device, x.dtype, key_dim) == "triton" and x.numel() > 0
 
 
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether code that reads the module's weights, and never calls it, would skip a user's."""
+    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    backward = module._backward_hooks or module._backward_pre_hooks
+    return bool(forward or backward or module._compiled_call_impl)
+
+
 def widen(x: Tensor) -> Tensor:
     """At least float32."""
     return x.to(state_dtype(x.dtype))

@@ -1,6 +1,6 @@
 """The one memory layer. Every preset is this block around another recurrence."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +9,13 @@ from memlayers import ops
 from memlayers.layers.config import LayerConfig
 from memlayers.layers.convolution import UNIT_EPS, ShortConvolution, activate
 from memlayers.layers.grouped import GroupedLinear
-from memlayers.layers.linear import Linear, Parts, uses_kernels
+from memlayers.layers.linear import Linear, Parts, is_intercepted, uses_kernels
 from memlayers.layers.norm import GatedNorm
-from memlayers.layers.recurrence import Dynamics, WriteRule, op_controls
+from memlayers.layers.recurrence import CONTROL_LIMITS, Dynamics, WriteRule, op_controls
 from memlayers.layers.routing import Router, Segments, balance_loss
 from memlayers.layers.sequences import Sequences, check_hidden
 from memlayers.layers.state import LayerOutput, MemoryState, check_state
+from memlayers.ops.modes import is_traced
 from memlayers.ops.types import state_dtype
 
 
@@ -120,21 +121,23 @@ class MemoryLayer(nn.Module):
             shape = tuple(batch_shape)
         else:
             shape, options["cu_seqlens"] = (1, segments.segment.shape[0]), segments.cu_seqlens
-        (q, k, v), gate, controls = self._convolve(
-            by_token,
-            by_row,
-            None if as_batch and convolves else segments,
-            history,
-            shape,
-            convolves,
-        )
-        if route is None and not as_batch:
-            controls = segments.to_rows(controls)
-        options |= op_controls(self.dynamics, self.rule, controls, v, fused)
-        y, final, *reports = getattr(ops, config.rule)(q, k, v, **options)
-
-        weights = None if route is None else route.weights
-        y = self.out_norm(y, gate, weights, None if as_batch else segments.inverse, fused)
+        if segments is None and state is None and self._fits_one_node(x):
+            y, final = self._as_one_node(by_token, shape, return_state)
+        else:
+            (q, k, v), gate, controls = self._convolve(
+                by_token,
+                by_row,
+                None if as_batch and convolves else segments,
+                history,
+                shape,
+                convolves,
+            )
+            if route is None and not as_batch:
+                controls = segments.to_rows(controls)
+            options |= op_controls(self.dynamics, self.rule, controls, v, fused)
+            y, final, *reports = getattr(ops, config.rule)(q, k, v, **options)
+            weights = None if route is None else route.weights
+            y = self.out_norm(y, gate, weights, None if as_batch else segments.inverse, fused)
         hidden = self.out_proj(y).unflatten(0, batch_shape)
 
         state = None
@@ -189,6 +192,24 @@ class MemoryLayer(nn.Module):
         y = ops.step(config.rule, q, k, v, ops.State(mean, cov), slots, backend=backend, **options)
         y = self.out_norm(y, gate, weights, None, fused)
         return self.out_proj.step(y, fused, residual)
+
+    def _fits_one_node(self, x: Tensor) -> bool:
+        config, norm = self.config, self.out_norm
+        gated = config.dynamics == "scalar" and (config.rule == "delta" or config.step_weight)
+        return gated and not is_traced(x) and type(norm) is GatedNorm and not is_intercepted(norm)
+
+    def _as_one_node(
+        self, by_token: Tensor, shape: tuple[int, ...], return_state: bool
+    ) -> tuple[Tensor, ops.State]:
+        from memlayers.ops.kernels.block import Block, run_block
+
+        norm, dynamics = self.out_norm, self.dynamics
+        layout = tuple(self.heads), tuple(self.splits[0])
+        eps = UNIT_EPS, cast(float, norm.eps)
+        block = Block(*layout, self.config.rule, CONTROL_LIMITS, *eps, return_state)
+        weights = self.conv.weight, norm.weight, dynamics.A_log, dynamics.dt_bias
+        y, mean = run_block(block, shape, by_token, *weights)
+        return y, ops.State(mean)
 
     def _convolve(
         self,

@@ -18,6 +18,7 @@ MIN_PROCESS_VAR = 1e-4
 # almost every write would start as a full overwrite.
 NOISE_BIAS, WRITE_BIAS = -3.0, -3.8
 MAX_WRITE_LOGIT = 30.0  # keeps r² positive and finite; the write is all or nothing long before
+CONTROL_LIMITS = MIN_PROCESS_VAR, MAX_WRITE_LOGIT
 # A learned carry's logit is stored divided by this, so that a short run can move it far.
 CARRY_SCALE, CARRY_LOGIT = 16.0, 4.0
 
@@ -144,8 +145,7 @@ def op_controls(
         parameters = [dynamics.A_log, dynamics.dt_bias]
         if config.rule == "bayesian":
             parameters += [rule.write_bias, rule.noise_bias]
-        limits = [MIN_PROCESS_VAR, MAX_WRITE_LOGIT]
-        settings = config.rule, limits, list(v.shape[:3])
+        settings = config.rule, list(CONTROL_LIMITS), list(v.shape[:3])
         log_decay, *numbers = Controls.apply(projected, *settings, *parameters)
         arguments = {"log_decay": log_decay}
     else:

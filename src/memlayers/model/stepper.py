@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memlayers.layers import Attention, AttentionState, MemoryLayer, MemoryState
-from memlayers.layers.linear import uses_kernels
+from memlayers.layers.linear import is_intercepted, uses_kernels
 from memlayers.layers.state import State
 from memlayers.model.cache import MemoryCache
 from memlayers.ops.types import state_dtype
@@ -48,10 +48,8 @@ class Stepper:
             or type(module).__module__.startswith("memlayers.")
             for module in modules
         )
-        wrapped = any(
-            "forward" in vars(module) or module._compiled_call_impl for module in [model, *modules]
-        )
-        hooked = any(module._forward_hooks or module._forward_pre_hooks for module in modules)
+        wrapped = "forward" in vars(model) or model._compiled_call_impl is not None
+        hooked = any(map(is_intercepted, modules))
         plain = all(type(weight) is nn.Parameter and weight.is_contiguous() for weight in weights)
         together = len({(weight.device, weight.dtype) for weight in weights}) == 1
         return ours and plain and together and not (wrapped or hooked)

@@ -34,6 +34,7 @@ def check(monkeypatch, device):
         monkeypatch.setattr(replay, "CALLS_BEFORE_RECORDING", math.inf)
         measure()
         monkeypatch.setattr(replay, "CALLS_BEFORE_RECORDING", 0)
+        replay._forms.clear()
         run(0)
         plans = [plan for forms in replay._forms.values() for plan in forms.values()]
         assert plans and all(isinstance(plan, replay.Plan) for plan in plans)
@@ -62,7 +63,7 @@ def test_ops(case, check, monkeypatch):
     check(lambda seed: evaluate(case, make_inputs(case, seed)))
 
 
-@pytest.mark.parametrize("preset", ["mom", *["gated_deltanet", "bayesian"] * (DEVICE == "cuda")])
+@pytest.mark.parametrize("preset", ["mom", "gated_deltanet", *["bayesian"] * (DEVICE == "cuda")])
 def test_layers(preset, check, device):
     layer = build_layer(preset, backend="triton").to(device)
 

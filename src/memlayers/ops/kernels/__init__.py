@@ -12,7 +12,7 @@
     launch.py, rehearsal.py            ... starting and compiling,
     replay.py                          ... and repeating a call with less Python
 
-The other modules fuse the block around the recurrence, and decode.
+The other modules fuse the block around the recurrence, and decode. block.py chains them all.
 """
 
 from memlayers.ops.kernels.gain import gain_pass

@@ -146,6 +146,17 @@ def contiguous(*tensors: Tensor | None) -> tuple[Any, ...]:
     return tuple(None if x is None else x.contiguous() for x in tensors)
 
 
+def replayed(function: Callable[..., Tensors]) -> Callable[..., tuple[Any, ...]]:
+    """Mark a launcher whose steps may be recorded and repeated. `replay.py` has the conditions."""
+
+    def call(*args: Any) -> Tensors:
+        if isinstance(args[0], FakeTensor) or _only_compile.get():
+            return function(*args)
+        return run_or_replay(function, args)
+
+    return call
+
+
 def opaque(function: Callable[..., Tensors]) -> Callable[..., tuple[Any, ...]]:
     """Make a launcher one node of a compiled graph. Eager calls skip the dispatcher, and replay.
 
@@ -160,12 +171,11 @@ def opaque(function: Callable[..., Tensors]) -> Callable[..., tuple[Any, ...]]:
     filled.__annotations__["return"] = list[Tensor]
     operator = torch.library.custom_op(f"memlayers::{function.__name__}", filled, mutates_args=())
     operator.register_fake(filled)
+    eager = replayed(function)
 
     def call(*args: Any) -> Tensors:
         if torch.compiler.is_compiling():
             return tuple(None if x.dtype == torch.bool else x for x in operator(*args))
-        if isinstance(args[0], FakeTensor) or _only_compile.get():
-            return function(*args)
-        return run_or_replay(function, args)
+        return eager(*args)
 
     return call

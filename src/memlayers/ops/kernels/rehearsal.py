@@ -23,7 +23,16 @@ def rehearse(rule: Callable[..., Any], backend: Any, inputs: Inputs, *rest: Any)
     k, v, training = inputs.k, inputs.v, torch.is_grad_enabled()
     given = [x.ndim if isinstance(x, Tensor) else x for x in inputs[3:]]
     form = rule, training, k.dtype, k.shape[2:], v.shape[2:], rest[-1], *given
-    if form in _rehearsed or not k.is_cuda or torch.cuda.is_current_stream_capturing():
+
+    def on_one_token() -> Tensor:
+        return rule(backend, *(_one_token(x, "", training) for x in (inputs, *rest)))[0]
+
+    rehearse_once(form, k, on_one_token)
+
+
+def rehearse_once(form: tuple[Any, ...], like: Tensor, call: Callable[[], Tensor]) -> None:
+    """Compile what `call` and its backward launch, the first time that `form` comes."""
+    if form in _rehearsed or not like.is_cuda or torch.cuda.is_current_stream_capturing():
         return
     # Anomaly detection would check the unfilled buffers; and no thread can start during shutdown.
     if torch.is_anomaly_enabled() or not threading.main_thread().is_alive():
@@ -32,7 +41,7 @@ def rehearse(rule: Callable[..., Any], backend: Any, inputs: Inputs, *rest: Any)
 
     def run() -> None:
         with compiling_ahead(), torch.autograd.set_multithreading_enabled(False):
-            y = rule(backend, *(_one_token(x, "", training) for x in (inputs, *rest)))[0]
+            y = call()
             if y.requires_grad:
                 y.backward(torch.empty_like(y))
 
