@@ -12,7 +12,7 @@ from memlayers.evaluation.hits import hit_perplexity
 from memlayers.evaluation.perplexity import perplexity, split_documents
 from memlayers.experiments import report
 from memlayers.experiments.report import Column
-from memlayers.experiments.runs import Figures, Request, Result, Run
+from memlayers.experiments.runs import Figures, Request, Result, Run, set_starts
 from memlayers.training.batches import PackedRows
 from memlayers.training.loop import Trainer
 from memlayers.training.plan import model_sizes
@@ -57,15 +57,12 @@ def make_run(
 
 
 def measure(run: Run, request: Request) -> Figures:
-    """A run's "starts" gives parameters, by their last name, other starting values."""
     texts, context, settings = request.texts, run["context"], TrainSettings(**run["train"])
     assert texts is not None
     train_ids, valid_ids = (texts.spans[name].ids() for name in ("train", "valid"))
     torch.manual_seed(settings.seed)
     model = MemoryForCausalLM(MemoryConfig.from_preset(**run["model"]))
-    for name, weight in model.named_parameters():
-        if (start := run.get("starts", {}).get(name.rpartition(".")[2])) is not None:
-            torch.nn.init.constant_(weight, start)
+    set_starts(model, run)
     settings = replace(settings, log_every=-(-run["train"]["steps"] // REPORTS))
     trainer = Trainer(model, settings, cuda_graph=request.cuda_graph)
     reports = trainer.train(PackedRows(train_ids, texts.end_id, context, settings.seed))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from memlayers import MemoryConfig, MemoryLayer
 from memlayers.experiments.addressed_mixer import AddressedAttention, AddressedMemory
-from memlayers.experiments.runs import Figures, Request, Run, sizes_of
+from memlayers.experiments.runs import Figures, Request, Run, set_starts, sizes_of
 from memlayers.layers import Attention, LayerOutput
 from memlayers.layers.linear import INIT_STD, uses_kernels
 from memlayers.layers.norm import Norm
@@ -93,6 +93,7 @@ def train(run: Run, request: Request, tasks: Sequence[Task]) -> tuple[Trainer, F
     settings = replace(settings, log_every=max(len(tasks), run["train"]["steps"] // 25))
     torch.manual_seed(settings.seed)
     model = RecallModel(MemoryConfig.from_preset(**run["model"]), run.get("fixed"))
+    set_starts(model, run)
     trainer = Trainer(model, settings, recall_loss, cuda_graph=request.cuda_graph)
 
     def fresh_rows(rows: range) -> Batch:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from memlayers import MemoryConfig, MemoryForCausalLM
+from memlayers.layers.recurrence import UNTUNED_WRITE_BIAS
 from memlayers.training.plan import model_sizes
 
 if TYPE_CHECKING:
@@ -52,6 +53,17 @@ class Request:
             for n in range(self.seeds or seeds)
             for run in runs
         ]
+
+
+def set_starts(model: torch.nn.Module, run: Run) -> None:
+    """A run's "starts" gives parameters, by their last name, other starting values.
+
+    Otherwise the filter starts untuned, since the layers that it is compared with do.
+    """
+    starts = {"write_bias": UNTUNED_WRITE_BIAS} | run.get("starts", {})
+    for name, weight in model.named_parameters():
+        if (start := starts.get(name.rpartition(".")[2])) is not None:
+            torch.nn.init.constant_(weight, start)
 
 
 def sizes_of(model: dict[str, Any]) -> dict[str, int]:

@@ -14,9 +14,10 @@ from memlayers.ops.types import state_dtype
 STEP_RANGE = (1e-3, 1e-1)  # of the decay's step size at the start
 RATE_RANGE = (1e-2, 16.0)  # of its rate
 MIN_PROCESS_VAR = 1e-4
-# These give ℓ² ≈ 0.05 and r² ≈ 2. Unvisited directions pile up process noise, so with r² near ℓ²
+# These give ℓ² ≈ 0.05 and r² ≈ 20. Unvisited directions pile up process noise, so with r² near ℓ²
 # almost every write would start as a full overwrite.
-NOISE_BIAS, WRITE_BIAS = -3.0, -3.8
+NOISE_BIAS, WRITE_BIAS = -3.0, -6.0
+UNTUNED_WRITE_BIAS = -3.8  # r² ≈ 2, from which the `tuning` experiment found the value above
 MAX_WRITE_LOGIT = 30.0  # keeps r² positive and finite; the write is all or nothing long before
 CONTROL_LIMITS = MIN_PROCESS_VAR, MAX_WRITE_LOGIT
 # A learned carry's logit is stored divided by this, so that a short run can move it far.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from memlayers import layers as presets
 from memlayers.layers import Attention, LayerConfig, MemoryLayer
+from memlayers.layers.recurrence import UNTUNED_WRITE_BIAS
 from memlayers.model import MemoryConfig, MemoryForCausalLM
 from memlayers.model.config import ATTENTION
 from memlayers.model.convert import load_any
@@ -194,8 +195,8 @@ def _copy_memory(old: MemoryLayer, new: MemoryLayer, exact: bool) -> None:
                 source = source[-1]  # the shared memory's
             if source.shape in (target.shape, target.shape[1:]):
                 target.copy_(source)
-    if exact and old.config.rule != new.config.rule:
-        new.rule.write_bias.zero_()
+    if old.config.rule != new.config.rule == "bayesian":
+        new.rule.write_bias.fill_(0 if exact else UNTUNED_WRITE_BIAS)
     if exact and new.config.routed and not old.config.routed:
         wanted["v"][:-1] = 0
 
