@@ -14,7 +14,6 @@ VARIANTS = {
     "rotation": ("mom_bayesian", {"dynamics": "rotation", "noise_groups": 2}),
     "carry": ("bayesian", {"dynamics": "diagonal", "carry": 0.5, "prior_var": 3.0}),
     "wide-values": ("mom", {"expand_v": 1.5, "num_key_heads": 1, "shared_memory": False}),
-    "no-convolution": ("gated_deltanet", {"conv_size": 0}),
 }
 MIXERS = {
     **{
@@ -23,6 +22,7 @@ MIXERS = {
         for backend in BACKENDS
     },
     **{name: (preset, rest | {"backend": "chunked"}) for name, (preset, rest) in VARIANTS.items()},
+    "no-convolution": ("gated_deltanet", {"conv_size": 0, "backend": BACKENDS[-1]}),
     "mom_bayesian-reference": ("mom_bayesian", {"backend": "reference"}),
     "attention": ("attention", {}),
 }
@@ -87,10 +87,12 @@ def test_a_training_pack_under_autocast_matches_the_float64_reference(layer, dev
 
 
 @pytest.mark.skipif(ON_GPU, reason="on a GPU, every test runs the kernels")
-@pytest.mark.parametrize("preset", ["gated_deltanet", "mom_bayesian"])
-def test_the_kernels_match_the_reference_in_the_interpreter(preset):
+@pytest.mark.parametrize(
+    ("preset", "conv_size"), [("gated_deltanet", 4), ("gated_deltanet", 0), ("mom_bayesian", 4)]
+)
+def test_the_kernels_match_the_reference_in_the_interpreter(preset, conv_size):
     pytest.importorskip("triton")
-    layer = build_layer(preset, backend="triton", num_heads=1, head_dim=16)
+    layer = build_layer(preset, backend="triton", num_heads=1, head_dim=16, conv_size=conv_size)
     check_against_reference(layer, noise(1, 6, WIDTH), torch.float32)
 
 

@@ -41,7 +41,7 @@ def compare(function, inputs, dtype, module=None):
         ("gated_deltanet", False, False, {}),
         ("mamba2", True, True, {"head_dim": 24, "expand_v": 2, "conv_size": 2}),
         ("mom", True, True, {"head_dim": 48, "num_heads": 1}),
-        ("mom", False, False, {"conv_size": 1}),
+        ("mom", False, False, {"conv_size": 0}),
     ],
 )
 def test_the_convolution(preset, masked, continued, options, dtype, device):
@@ -62,7 +62,7 @@ def test_the_convolution(preset, masked, continued, options, dtype, device):
         )
         return *qkv, *others, segments.to_rows(by_token, fused)
 
-    compare(convolve, inputs, dtype, layer.conv)
+    compare(convolve, inputs, dtype, layer.conv if config.conv_size else None)
 
 
 @pytest.mark.parametrize(("batch", "length", "continued"), [(3, 50, False), (9, 2, True)])

@@ -105,9 +105,7 @@ class MemoryLayer(nn.Module):
         as_batch, by_row = sequences.are_rows and route is None, None
         segments: Any = None
         mean, cov, history = _by_segment(state)
-        convolves = (
-            fused and config.conv_size > 0 and not (history is not None and history.requires_grad)
-        )
+        convolves = fused and not (history is not None and history.requires_grad)
         if not (as_batch and convolves) or diagnostics:
             segments = Segments.of(sequences, route, config.total_memories, fused)
         if config.routed:
@@ -207,7 +205,7 @@ class MemoryLayer(nn.Module):
         layout = tuple(self.heads), tuple(self.splits[0])
         eps = UNIT_EPS, cast(float, norm.eps)
         block = Block(*layout, self.config.rule, CONTROL_LIMITS, *eps, return_state)
-        weights = self.conv.weight, norm.weight, dynamics.A_log, dynamics.dt_bias
+        weights = self._taps(by_token), norm.weight, dynamics.A_log, dynamics.dt_bias
         y, mean = run_block(block, shape, by_token, *weights)
         return y, ops.State(mean)
 
@@ -235,7 +233,7 @@ class MemoryLayer(nn.Module):
             )
             settings = [*shape, *self.heads], self.splits, UNIT_EPS
             outputs = Convolve.apply(
-                by_token, by_row, self.conv.weight.contiguous(), history, *order, *settings
+                by_token, by_row, self._taps(by_token), history, *order, *settings
             )
             return outputs[:3], outputs[3], outputs[-1]
 
@@ -248,6 +246,12 @@ class MemoryLayer(nn.Module):
         if self.config.conv_size:
             qkv = self.conv(qkv, segments, history)
         return activate(qkv.unflatten(0, shape), self.heads), gate, controls
+
+    def _taps(self, like: Tensor) -> Tensor:
+        """For the kernel, which also gathers, activates and scales. No convolution is one tap."""
+        if self.config.conv_size:
+            return self.conv.weight.contiguous()
+        return like.new_ones(sum(self.qkv_widths), 1)
 
     def _next_history(
         self,
