@@ -160,7 +160,8 @@ def test_one_node_gives_what_the_separate_ones_give(preset, wanted, dtype, devic
             return out.hidden, out.state
         seeds = [noise(*y.shape, device=device, seed=2).to(y) for y in outputs]
         leaves = [x, *layer.parameters()]
-        return outputs, torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
+        with torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16):
+            return outputs, torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
 
     with mock.patch.object(block, "run_block", wraps=block.run_block) as one_node:
         joined, hook = run(), mock.Mock(return_value=None)

@@ -1,5 +1,6 @@
 """Projections, several of them fused into one product."""
 
+import torch
 from torch import Tensor, nn
 
 from memlayers.ops import resolve_backend
@@ -18,9 +19,9 @@ def uses_kernels(backend: str, x: Tensor, key_dim: int = 0) -> bool:
 
 
 def is_intercepted(module: nn.Module) -> bool:
-    """Whether code that reads the module's weights, and never calls it, would skip a user's."""
+    """Whether a user has hooked, wrapped or compiled this module, so that it has to be called."""
     forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    backward = module._backward_hooks or module._backward_pre_hooks
+    backward = torch.is_grad_enabled() and (module._backward_hooks or module._backward_pre_hooks)
     return bool(forward or backward or module._compiled_call_impl)
 
 

@@ -106,7 +106,8 @@ class MemoryLayer(nn.Module):
         segments: Any = None
         mean, cov, history = _by_segment(state)
         convolves = fused and not (history is not None and history.requires_grad)
-        if not (as_batch and convolves) or diagnostics:
+        whole_fused_rows = as_batch and convolves
+        if not whole_fused_rows or diagnostics:
             segments = Segments.of(sequences, route, config.total_memories, fused)
         if config.routed:
             by_row = self.memory_proj(x.to(by_token.dtype), segments, fused)
@@ -119,13 +120,13 @@ class MemoryLayer(nn.Module):
             shape = tuple(batch_shape)
         else:
             shape, options["cu_seqlens"] = (1, segments.segment.shape[0]), segments.cu_seqlens
-        if segments is None and state is None and self._fits_one_node(x):
+        if whole_fused_rows and state is None and self._fits_one_node(by_token):
             y, final = self._as_one_node(by_token, shape, return_state)
         else:
             (q, k, v), gate, controls = self._convolve(
                 by_token,
                 by_row,
-                None if as_batch and convolves else segments,
+                None if whole_fused_rows else segments,
                 history,
                 shape,
                 convolves,
@@ -191,10 +192,13 @@ class MemoryLayer(nn.Module):
         y = self.out_norm(y, gate, weights, None, fused)
         return self.out_proj.step(y, fused, residual)
 
-    def _fits_one_node(self, x: Tensor) -> bool:
+    def _fits_one_node(self, by_token: Tensor) -> bool:
         config, norm = self.config, self.out_norm
         gated = config.dynamics == "scalar" and (config.rule == "delta" or config.step_weight)
-        return gated and not is_traced(x) and type(norm) is GatedNorm and not is_intercepted(norm)
+        # Below a frozen projection, separate nodes can leave out most of the backward.
+        frozen = torch.is_grad_enabled() and not by_token.requires_grad
+        plain = type(norm) is GatedNorm and not is_traced(by_token) and not is_intercepted(norm)
+        return gated and plain and not frozen
 
     def _as_one_node(
         self, by_token: Tensor, shape: tuple[int, ...], return_state: bool

@@ -75,6 +75,16 @@ def test_layers(preset, check, device):
     check(run)
 
 
+def test_compiled_autograd_records_nothing(monkeypatch, device):
+    layer = build_layer("gated_deltanet", backend="triton").to(device)
+    x = noise(1, 3, WIDTH, device=device).requires_grad_()
+    (expected,) = torch.autograd.grad(layer(x).hidden.sum(), x)
+    monkeypatch.setattr(replay, "CALLS_BEFORE_RECORDING", 0)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda loss: loss.backward(), backend="eager")(layer(x).hidden.sum())
+    torch.testing.assert_close(x.grad, expected)
+
+
 def often(launcher, *args):
     for _ in range(replay.CALLS_BEFORE_RECORDING + 2):
         results = replay.run_or_replay(launcher, args)

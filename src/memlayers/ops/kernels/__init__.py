@@ -12,7 +12,8 @@
     launch.py, rehearsal.py            ... starting and compiling,
     replay.py                          ... and repeating a call with less Python
 
-The other modules fuse the block around the recurrence, and decode. block.py chains them all.
+The other modules fuse the block around the recurrence, and decode.
+block.py chains the convolution, the controls, the mean pass and the norm in one autograd node.
 """
 
 from memlayers.ops.kernels.gain import gain_pass

@@ -42,26 +42,27 @@ def _forward(
         controls, parameters, block.rule, block.limits, v.shape[:3]
     )
     erase = block.rule == "delta"
-    flags = erase, False, block.return_state, training, False
+    flags = erase, False, block.return_state, training, False  # no errors, and no twist
     y, errors, final, history, scores, solves, scales, *_ = mean_forward(
         q, k, v, None, strength, log_decay, None, None, None, None, *flags
     )
-    (out,) = norm_forward(y, scale, gate, None, None, block.norm_eps, by_token.dtype)
-    if not training:
-        return out, final
-    scanned = q, k, None, strength, log_decay, errors if erase else v, history, scales
-    return out, final, gate, controls, y, scores, solves, *scanned
+    saved: Tensors = ()
+    if training:  # from q on, in the order of `mean_backward`'s arguments
+        saved = gate, controls, y, scores, solves, q, k, None, strength, log_decay
+        saved += errors if erase else v, history, scales
+    del q, k, v, scores, solves, scales
+    return *norm_forward(y, scale, gate, None, None, block.norm_eps, gate.dtype), final, *saved
 
 
 @replayed
 def _backward(dout: Tensor, dfinal: Tensor | None, saved: list[Any], block: Block) -> Tensors:
     """`saved` is emptied, so that each part is freed once its launcher has read it."""
-    (by_token, taps, scale), parameters, (gate, controls, y) = saved[:3], saved[3:5], saved[5:8]
-    prepared, scanned = saved[8:10], saved[10:]
-    saved.clear()
+    by_token, taps, scale, a_log, dt_bias, gate, controls, y, scores, solves, *scanned = saved
+    parameters, prepared = [a_log, dt_bias], [scores, solves]
+    del saved[:], scores, solves
     dy, dscale, dgate, _ = norm_backward(y, scale, gate, None, None, block.norm_eps, dout)
     del y
-    flags = block.rule == "delta", False, False, False
+    flags = block.rule == "delta", False, False, False  # no given mean, twist or stretch
     _, _, *dqkv, _, dstrength, ddecay, _ = mean_backward(
         *scanned, prepared, dy, None, dfinal, None, *flags
     )
@@ -88,10 +89,12 @@ class _OneNode(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> Tensors:
         saved = list(ctx.saved_tensors)
-        ctx.maybe_clear_saved_tensors()
-        if dout is None:
+        if not torch.compiler.is_compiling():  # as compiled autograd may be
+            ctx.maybe_clear_saved_tensors()
+        if unread := dout is None:
             dout = saved[0].new_zeros(saved[0].shape[0], ctx.block.widths[1])
-        return None, None, None, *_backward(*contiguous(dout, dfinal), saved, ctx.block)
+        dby_token, dtaps, dscale, *rest = _backward(*contiguous(dout, dfinal), saved, ctx.block)
+        return None, None, None, dby_token, dtaps, None if unread else dscale, *rest
 
 
 def run_block(block: Block, shape: tuple[int, ...], by_token: Tensor, *weights: Tensor) -> Any:

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from memlayers.ops.kernels.replay import recording, run_or_replay, tensors_in
 from memlayers.ops.kernels.tiling import TESTED_TRITON
+from memlayers.ops.modes import is_traced
 
 Tensors = tuple[Tensor | None, ...]
 Starter = Callable[..., None]  # takes the number of programs, and then the arguments
@@ -150,7 +150,7 @@ def replayed(function: Callable[..., Tensors]) -> Callable[..., tuple[Any, ...]]
     """Mark a launcher whose steps may be recorded and repeated. `replay.py` has the conditions."""
 
     def call(*args: Any) -> Tensors:
-        if isinstance(args[0], FakeTensor) or _only_compile.get():
+        if is_traced(args[0]) or _only_compile.get():
             return function(*args)
         return run_or_replay(function, args)
 

@@ -146,4 +146,6 @@ def aligned(*tensors: Tensor | None) -> list[Any]:
 
 def total_of_group(gradient: Tensor, group: int) -> Tensor:
     """Add up the gradients of the heads that share a head of q or k."""
-    return gradient if group == 1 else gradient.unflatten(2, (-1, group)).sum(3)
+    if group == 1:
+        return gradient
+    return gradient.unflatten(2, (-1, group)).sum(3, dtype=gradient.dtype)  # even under autocast
