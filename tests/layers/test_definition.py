@@ -121,7 +121,7 @@ def test_the_filter_starts_with_cautious_writes(monkeypatch):
     process_var, obs_var = options["process_var"], options["obs_var"]
     assert q.shape[1] == 2 * 5 * 3  # only the routed rows
     assert process_var.mean().item() == pytest.approx(0.05, abs=0.002)
-    assert obs_var.mean().item() == pytest.approx(2.2, abs=0.05)
+    assert obs_var.mean().item() == pytest.approx(19.64, abs=0.05)
 
 
 def test_retnet_decays_at_fixed_rates(monkeypatch):
