@@ -185,6 +185,15 @@ def _layers(gpu: bool) -> Iterator[Case]:
             yield replace(case, skewed=True)
 
 
+def _batches(gpu: bool) -> Iterator[Case]:
+    """Layers, models and decoding on inputs that nothing was tuned to, from tiny to long."""
+    inputs = [(1, 333), (64, 130), (5, 1999), (1, 12289)] if gpu else [(1, 33), (9, 65), (1, 1999)]
+    for kind in ("layer", "model"):
+        for case in _presets(kind, gpu):
+            yield from (replace(case, batch=batch, length=length) for batch, length in inputs)
+    yield from (replace(case, batch=5, length=PROMPT - 5) for case in _presets("decode", gpu))
+
+
 def _decode(gpu: bool) -> Iterator[Case]:
     for case in _presets("decode", gpu):
         for batch in (1, 32) if gpu else (1,):
@@ -205,6 +214,7 @@ SUITES: dict[str, Callable[[bool], Iterator[Case]]] = {
     "lengths": _lengths,
     "layers": _layers,
     "models": lambda gpu: _presets("model", gpu),
+    "batches": _batches,
     "decode": _decode,
     "history": _history,
 }

@@ -28,7 +28,7 @@ def plot(rows: list[Row], title: str) -> Figure:
     strips: Any = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)
     for (name, group), (strip,) in zip(suites, strips, strict=False):
         # Users feel an op's time on the GPU, but a model's on the wall.
-        of_ops = name not in ("layers", "models", "decode", "history")
+        of_ops = name not in ("layers", "models", "batches", "decode", "history")
         clock = "gpu_ms" if of_ops and any(row["gpu_ms"] for row in group) else "wall_ms"
         time = "GPU time (ms)" if clock == "gpu_ms" else "wall time (ms)"
         passes = list(dict.fromkeys(row["pass"] for row in group))

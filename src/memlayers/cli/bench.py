@@ -14,7 +14,9 @@ Names = list[str] | None
 def bench(
     suites: Annotated[
         Names,
-        Argument(help="ops (the default), untuned, lengths, layers, models, decode or history."),
+        Argument(
+            help="ops (default), untuned, lengths, layers, models, batches, decode or history."
+        ),
     ] = None,
     rule: Annotated[Names, Option(help="Your own op: additive, delta or bayesian.")] = None,
     dynamics: Annotated[Names, Option(help="identity, scalar, diagonal or rotation.")] = None,
