@@ -112,14 +112,7 @@ class MemoryLayer(nn.Module):
         if config.routed:
             by_row = self.memory_proj(x.to(by_token.dtype), segments, fused)
 
-        options: dict[str, Any] = {"backend": backend, "return_state": return_state}
-        options["state"] = None if mean is None else ops.State(mean, cov)
-        if config.rule == "bayesian":
-            options |= {"prior_var": config.prior_var, "diagnostics": diagnostics}
-        if as_batch:
-            shape = tuple(batch_shape)
-        else:
-            shape, options["cu_seqlens"] = (1, segments.segment.shape[0]), segments.cu_seqlens
+        shape = tuple(batch_shape) if as_batch else (1, segments.segment.shape[0])
         if whole_fused_rows and state is None and self._fits_one_node(by_token):
             y, final = self._as_one_node(by_token, shape, return_state)
         else:
@@ -133,7 +126,12 @@ class MemoryLayer(nn.Module):
             )
             if route is None and not as_batch:
                 controls = segments.to_rows(controls)
-            options |= op_controls(self.dynamics, self.rule, controls, v, fused)
+            options = op_controls(self.dynamics, self.rule, controls, v, fused)
+            options |= {"backend": backend, "return_state": return_state}
+            options["state"] = None if mean is None else ops.State(mean, cov)
+            options["cu_seqlens"] = None if as_batch else segments.cu_seqlens
+            if config.rule == "bayesian":
+                options |= {"prior_var": config.prior_var, "diagnostics": diagnostics}
             y, final, *reports = getattr(ops, config.rule)(q, k, v, **options)
             weights = None if route is None else route.weights
             y = self.out_norm(y, gate, weights, None if as_batch else segments.inverse, fused)

@@ -41,6 +41,10 @@ def test_each_portable_tiling_matches_the_token_loop(case, shared_memory, monkey
             borders=(0, 1, 1, 129, *range(300, 600, 4), 899),
             **SHAPE | {"length": 900},
         ),
+        # Each set of buffers is used several times, by two preparers and with three tiles of keys.
+        Case("delta", dim=32, width=32, **SHAPE | {"batch": 70, "heads": 2, "length": 650}),
+        Case("delta", dim=128, width=128, **SHAPE | {"batch": 9, "length": 650}),
+        Case("delta", dim=160, width=192, **SHAPE | {"batch": 9, "length": 650}),
     ],
     ids=str,
 )

@@ -110,8 +110,13 @@ def publish() -> None:
 
 
 @gluon.jit
+def unpublished(x: tensor) -> tensor:
+    return gl.allocate_shared_memory(gl.bfloat16, x.shape, OPERAND, x.to(gl.bfloat16))
+
+
+@gluon.jit
 def shared(x: tensor) -> tensor:
-    buffer = gl.allocate_shared_memory(gl.bfloat16, x.shape, OPERAND, x.to(gl.bfloat16))
+    buffer = unpublished(x)
     publish()
     return buffer
 
@@ -119,8 +124,7 @@ def shared(x: tensor) -> tensor:
 @gluon.jit
 def shared_parts(x: tensor) -> tuple[tensor, tensor]:
     high, low = two_parts(x)
-    high = gl.allocate_shared_memory(gl.bfloat16, x.shape, OPERAND, high)
-    return high, shared(low)
+    return unpublished(high), shared(low)
 
 
 @gluon.jit
@@ -137,11 +141,22 @@ def start(total: tensor, lefts: tl.tuple, rights: tl.tuple, FRESH: constexpr = T
 
 
 @gluon.jit
-def finish(total: tensor, operands: tl.tuple) -> tensor:
+def wait(totals: tl.tuple, operands: tl.tuple) -> tl.tuple:
     """Wait for what was started. Its operands must stay as they are until every warp is done."""
-    total = warpgroup_mma_wait(0, (total,) + operands)[0]
+    return warpgroup_mma_wait(0, totals + operands)[: len(totals)]
+
+
+@gluon.jit
+def finish_all(totals: tl.tuple, operands: tl.tuple) -> tl.tuple:
+    """`wait`, and then for the other warps."""
+    totals = wait(totals, operands)
     gl.thread_barrier()
-    return total
+    return totals
+
+
+@gluon.jit
+def finish(total: tensor, operands: tl.tuple) -> tensor:
+    return finish_all((total,), operands)[0]
 
 
 @gluon.jit
@@ -186,9 +201,9 @@ def prefetch_tokens(
 
 @gluon.jit
 def keys_at(
-    x: tensor, chunk: Chunk, SPEC: constexpr, SHARED_BY: constexpr = 1
+    x: tensor, chunk: Chunk, SPEC: constexpr, SHARED_BY: constexpr = 1, FIRST: constexpr = 0
 ) -> tuple[tensor, tensor]:
-    return tokens_at(x, chunk, 0, SPEC.heads, SHARED_BY, SPEC.key_dim, SPEC.key_tile)
+    return tokens_at(x, chunk, FIRST, SPEC.heads, SHARED_BY, SPEC.key_dim, SPEC.key_tile)
 
 
 @gluon.jit

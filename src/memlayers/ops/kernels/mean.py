@@ -13,19 +13,23 @@ from memlayers.ops.kernels.mean_gradients import mean_gradients
 from memlayers.ops.kernels.mean_pieces import Scan, run_scan
 from memlayers.ops.kernels.mean_prepare import mean_prepare
 from memlayers.ops.kernels.pack import Pack, aligned, like, total_of_group
-from memlayers.ops.kernels.tiling import CHUNK, SPAN, TABLE_ROWS, Spec
+from memlayers.ops.kernels.tiling import CHUNK, TABLE_ROWS, Spec
 from memlayers.ops.modes import first_order_only, needs_gradients
 
 if tiling.TESTED_TRITON:
     from memlayers.ops.kernels import by_channel_hopper, mean_hopper_gradients
 
-WIDEST_PAIRED = 512  # values; the steps of `mean_hopper_gradients` are unrolled
+WIDEST_IN_GLUON = 512  # values; the steps of `mean_hopper_gradients` are unrolled
+
+
+def _gradients_in_gluon(spec: Spec, k: Tensor, twisted: bool) -> bool:
+    plain = not (spec.diagonal or twisted) and spec.value_dim <= WIDEST_IN_GLUON
+    return plain and tiling.suits_gluon(spec, k)
 
 
 def _spec(k: Tensor, v: Tensor, log_decay: Tensor | None, erase: bool, twisted: bool) -> Spec:
     spec = Spec.of(k, v.shape[2], v.shape[3], log_decay, erase)
-    plain = not (spec.diagonal or twisted) and spec.value_dim <= WIDEST_PAIRED
-    return tiling.paired(spec) if plain and tiling.suits_gluon(spec, k) else spec
+    return tiling.with_spans(spec) if _gradients_in_gluon(spec, k, twisted) else spec
 
 
 @opaque
@@ -157,10 +161,11 @@ def mean_backward(
         dstrength, dynamics = like(strength), pack.dynamics_gradients(spec, log_decay, twisted)
         args = (q, k, writes, strength, log_decay), scales, values, states
         outputs = dq, dk, dw, dstrength, *dynamics, dstretch
-        if spec.paired:
-            tiles, edges = tiling.for_gluon_gradients(spec), had_mean + 2 * (dfinal is not None)
+        if _gradients_in_gluon(spec, k, twisted):
+            tiles = tiling.for_gluon_gradients(spec)
+            edges = had_mean + 2 * (dfinal is not None) if spec.paired else 0
             function = mean_hopper_gradients.mean_gradients
-            pack.run(function, pack.pieces(SPAN), tiles, *args, outputs, EDGES=edges)
+            pack.run(function, pack.pieces(spec.span), tiles, *args, outputs, EDGES=edges)
         else:
             pack.run(mean_gradients, chunks, tiling.for_products(spec, gpu), *args, outputs)
     ddecay, dtwist = dynamics

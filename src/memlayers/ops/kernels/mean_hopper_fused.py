@@ -1,8 +1,9 @@
 """`mean_prepare` and the forward scan as one kernel for Hopper: scalar decay, and w along the keys.
 
-Four warps copy each chunk in and prepare it, one chunk ahead of the *scanners*, the one or two
-groups of four that carry the state. They take turns in two sets of buffers. So q and k are read
-once, and only a backward makes the scores and the solve leave the chip.
+Warps work in groups of four. One or two *preparers* take turns to copy a chunk in and prepare it,
+ahead of the one or two *scanners* that carry the state. Each preparer adds a set of buffers to the
+one being scanned. So q and k are read once, and only a backward makes the scores and the solve
+leave the chip.
 """
 
 import triton.language as tl
@@ -28,7 +29,6 @@ from memlayers.ops.kernels.gluon_tiles import (
     diagonal_blocks,
     distances,
     grid,
-    keys_at,
     left,
     numbers_at,
     packed,
@@ -37,13 +37,16 @@ from memlayers.ops.kernels.gluon_tiles import (
     side_by_side,
     start,
     tile_at,
-    turned,
 )
 from memlayers.ops.kernels.mean_hopper import (
     NARROW,
+    all_turned,
+    at_stage,
+    copy_keys,
     first_state,
     fit_rows,
     keep_last_state,
+    key_buffers,
     step,
     values_at,
 )
@@ -98,7 +101,8 @@ def invert(negated: tensor, scratch: tensor, solve: tensor) -> None:
     PANELS: constexpr = CHUNK // PANEL
     scratch.store(negated.to(gl.float16))
     own = invert_blocks(diagonal_blocks(negated, PANEL))
-    inverses = gl.allocate_shared_memory(gl.float16, [CHUNK, PANEL], BLOCKS, own.to(gl.float16))
+    inverses = solve._reinterpret(gl.float16, [CHUNK, PANEL], BLOCKS)  # free until the end
+    inverses.store(own.to(gl.float16))
     warp = grid(CHUNK, PANEL, BY_WARP)[0] // PANEL
     zero = gl.zeros([CHUNK, PANEL], gl.float32, BY_WARP)
     panels = (gl.where(warp == PANELS - 1, own, 0.0).to(gl.float16),)  # type: tl.tuple
@@ -125,8 +129,8 @@ def load_numbers(x: tensor, chunk: Chunk, SPEC: constexpr, PADDING: constexpr) -
 
 @gluon.jit
 def prepare_chunk(
-    queries: tensor,
-    keys: tensor,
+    queries: tl.tuple,
+    keys: tl.tuple,
     results: tl.tuple,
     weight: tensor,
     log_decay: tensor,
@@ -149,9 +153,9 @@ def prepare_chunk(
 
     zero = gl.zeros([CHUNK, CHUNK], gl.float32, NARROW)
     async_copy.wait_group(AHEAD)
-    pairs = start(zero, (queries,), (turned(keys),))
+    pairs = start(zero, queries, all_turned(keys))
     if SPEC.erase:
-        overlap = start(zero, (keys,), (turned(keys),))
+        overlap = start(zero, keys, all_turned(keys))
         fitted, largest = fit_rows(warpgroup_mma_wait(1, (pairs,)) * scale)
         negated = warpgroup_mma_wait(0, (overlap,)) * -scale
         scratch = scores._reinterpret(gl.float16, [CHUNK, CHUNK], OPERAND)
@@ -166,42 +170,48 @@ def prepare_chunk(
 @gluon.jit
 def copy_chunk(work: tl.tuple, sources: tl.tuple, index: tensor, SPEC: constexpr) -> None:
     tokens, _, _, _, piece, _, row = work
-    chunk, stage = chunk_of(piece, index, SPEC), index % tokens[0].shape[0]
+    chunk, stage = chunk_of(piece, index, SPEC), index % SPEC.stages
     for i in gl.static_range(2):
-        copy_in(tokens[i].index(stage), keys_at(sources[i], chunk, SPEC, SPEC.group))
+        copy_keys(at_stage(tokens[i], stage), sources[i], chunk, SPEC, SPEC.group)
     for i in gl.static_range(SPEC.scanners):
         copy_in(
             tokens[2 + i].index(stage),
             values_at(sources[2], chunk, row + i * SPEC.value_tile, SPEC),
         )
     async_copy.commit_group()
-    if tokens[0].shape[0] == 2:
-        later = chunk_of(piece, index + 1, SPEC)
-        for i in gl.static_range(2):
-            prefetch_tokens(
-                sources[i], later, 0, SPEC.heads, SPEC.group, SPEC.key_dim, SPEC.key_tile
-            )
-        prefetch_tokens(sources[2], later, row, SPEC.heads, 1, SPEC.value_dim, SPEC.value_tile)
 
 
 @gluon.jit
-def prepare_chunks(work: tl.tuple, numbers: tl.tuple, sources: tl.tuple, SPEC: constexpr) -> None:
-    tokens, results, ready, free, piece, chunks, _ = work
-    AHEAD: constexpr = tokens[0].shape[0] - 2
-    weight = load_numbers(numbers[0], chunk_of(piece, 0, SPEC), SPEC, 1.0)
-    log_decay = load_numbers(numbers[1], chunk_of(piece, 0, SPEC), SPEC, 0.0)
+def prefetch_chunk(sources: tl.tuple, chunk: Chunk, row: tensor, SPEC: constexpr) -> None:
+    for i in gl.static_range(2):
+        prefetch_tokens(sources[i], chunk, 0, SPEC.heads, SPEC.group, SPEC.key_dim, SPEC.key_tile)
+    prefetch_tokens(sources[2], chunk, row, SPEC.heads, 1, SPEC.value_dim, SPEC.value_tile)
+
+
+@gluon.jit
+def prepare_chunks(
+    work: tl.tuple, numbers: tl.tuple, sources: tl.tuple, SPEC: constexpr, PREPARER: constexpr
+) -> None:
+    tokens, results, ready, free, piece, chunks, row = work
+    SETS: constexpr = 1 + SPEC.preparers
+    AHEAD: constexpr = (SPEC.stages - SETS) // SPEC.preparers  # with stages to spare, copy early
+    weight = load_numbers(numbers[0], chunk_of(piece, PREPARER, SPEC), SPEC, 1.0)
+    log_decay = load_numbers(numbers[1], chunk_of(piece, PREPARER, SPEC), SPEC, 0.0)
     if AHEAD:
-        copy_chunk(work, sources, chunks * 0, SPEC)
-    for index in tl.range(chunks, disable_licm=True):
-        mbarrier.wait(free.index(index % 2), (index // 2 + 1) % 2)
-        copy_chunk(work, sources, index + AHEAD, SPEC)
-        now = weight, log_decay
-        weight = load_numbers(numbers[0], chunk_of(piece, index + 1, SPEC), SPEC, 1.0)
-        log_decay = load_numbers(numbers[1], chunk_of(piece, index + 1, SPEC), SPEC, 0.0)
-        q, k = tokens[0].index(index % (2 + AHEAD)), tokens[1].index(index % (2 + AHEAD))
-        prepare_chunk(q, k, [x.index(index % 2) for x in results], now[0], now[1], SPEC, AHEAD)
+        copy_chunk(work, sources, chunks * 0 + PREPARER, SPEC)
+    for index in tl.range(PREPARER, chunks, SPEC.preparers, disable_licm=True):
+        stage, turn = index % SPEC.stages, index % SETS
+        mbarrier.wait(free.index(turn), (index // SETS + 1) % 2)
+        copy_chunk(work, sources, index + AHEAD * SPEC.preparers, SPEC)
+        now, later = (weight, log_decay), chunk_of(piece, index + SPEC.preparers, SPEC)
+        if not AHEAD:
+            prefetch_chunk(sources, later, row, SPEC)
+        weight = load_numbers(numbers[0], later, SPEC, 1.0)
+        log_decay = load_numbers(numbers[1], later, SPEC, 0.0)
+        q, k = at_stage(tokens[0], stage), at_stage(tokens[1], stage)
+        prepare_chunk(q, k, at_stage(results, turn), now[0], now[1], SPEC, AHEAD)
         gl.thread_barrier()
-        mbarrier.arrive(ready.index(index % 2))
+        mbarrier.arrive(ready.index(turn))
     async_copy.wait_group(0)
 
 
@@ -218,14 +228,16 @@ def scan_chunks(
 ) -> None:
     tokens, results, ready, free, piece, chunks, first_row = work
     starts, outputs, prepared, piece_size, sequences = tensors
+    SETS: constexpr = 1 + SPEC.preparers
     row = first_row + SCANNER * SPEC.value_tile
     state = first_state(starts, piece, piece_size, row, SPEC, False, BORDER_ROWS)
     for index in tl.range(chunks, disable_licm=True):
-        chunk, stage = chunk_of(piece, index, SPEC), index % tokens[0].shape[0]
-        q, k, v = tokens[0].index(stage), tokens[1].index(stage), tokens[2 + SCANNER].index(stage)
-        scores, solve, table = [x.index(index % 2) for x in results]
+        chunk, stage, turn = chunk_of(piece, index, SPEC), index % SPEC.stages, index % SETS
+        q, k = at_stage(tokens[0], stage), at_stage(tokens[1], stage)
+        v = tokens[2 + SCANNER].index(stage)
+        scores, solve, table = at_stage(results, turn)
         where = find_record(piece, index, sequences, SPEC, False, starts[0] is not None)
-        mbarrier.wait(ready.index(index % 2), index // 2 % 2)
+        mbarrier.wait(ready.index(turn), index // SETS % 2)
         buffers = q, k, k, v, scores, solve, table
         state = step(state, buffers, (), outputs, where, chunk, row, SPEC, False, COPYING=False)
         if outputs[2] is not None:  # the backward's, shared out between the first and the last tile
@@ -239,7 +251,7 @@ def scan_chunks(
             if SPEC.erase and SPEC.scanners - 1 == SCANNER:
                 keep_square(prepared[4], solve, chunk, last)
             gl.thread_barrier()
-        mbarrier.arrive(free.index(index % 2))
+        mbarrier.arrive(free.index(turn))
     keep_last_state(outputs[3], state, piece, piece_size, row, SPEC, False)
 
 
@@ -263,24 +275,23 @@ def mean_scan(
     piece = find_piece(gl.program_id(0) // EACH, piece_size, cu_seqlens, sequences, length, SPEC)
     if piece.left < 0:
         return
-    STAGES: constexpr = 3 if SPEC.key_tile <= 128 else 2  # a third lets copies run a chunk ahead
-    tokens = ()
-    for i in gl.static_range(2 + SPEC.scanners):
-        tokens = tokens + (
-            gl.allocate_shared_memory(
-                gl.bfloat16, [STAGES, CHUNK, SPEC.key_tile if i < 2 else SPEC.value_tile], OPERAND
-            ),
+    tokens = key_buffers(SPEC.stages, SPEC), key_buffers(SPEC.stages, SPEC)  # type: tl.tuple
+    for _ in gl.static_range(SPEC.scanners):
+        values = gl.allocate_shared_memory(
+            gl.bfloat16, [SPEC.stages, CHUNK, SPEC.value_tile], OPERAND
         )
+        tokens = tokens + (values,)
+    SETS: constexpr = 1 + SPEC.preparers
     results = (
-        gl.allocate_shared_memory(gl.bfloat16, [2, CHUNK, CHUNK], OPERAND),
-        gl.allocate_shared_memory(gl.float16, [2, CHUNK, CHUNK], OPERAND),
-        gl.allocate_shared_memory(gl.float32, [2, TABLE_ROWS * CHUNK], VECTOR),
+        gl.allocate_shared_memory(gl.bfloat16, [SETS, CHUNK, CHUNK], OPERAND),
+        gl.allocate_shared_memory(gl.float16, [SETS, CHUNK, CHUNK], OPERAND),
+        gl.allocate_shared_memory(gl.float32, [SETS, TABLE_ROWS * CHUNK], VECTOR),
     )
-    ready = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(2):
-        mbarrier.init(ready.index(stage), 1)
-        mbarrier.init(free.index(stage), SPEC.scanners)
+    ready = gl.allocate_shared_memory(gl.int64, [SETS, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [SETS, 1], mbarrier.MBarrierLayout())
+    for turn in gl.static_range(SETS):
+        mbarrier.init(ready.index(turn), 1)
+        mbarrier.init(free.index(turn), SPEC.scanners)
 
     chunks = gl.cdiv(gl.minimum(piece.left, piece_size), CHUNK)
     work = tokens, results, ready, free, piece, chunks, row
@@ -288,22 +299,32 @@ def mean_scan(
         (starts, outputs, prepared, piece_size, sequences),
         (prepared[0], prepared[1], v),
     )
-    if SPEC.scanners == 1:
+    if SPEC.scanners == 2:
         gl.warp_specialize(
             [
                 (scan_chunks, (work, scan, constexpr(SPEC), BORDER_ROWS, constexpr(0))),
-                (prepare_chunks, (work, numbers, sources, constexpr(SPEC))),
+                (scan_chunks, (work, scan, constexpr(SPEC), BORDER_ROWS, constexpr(1))),
+                (prepare_chunks, (work, numbers, sources, constexpr(SPEC), constexpr(0))),
             ],
-            [4],
-            [256],
+            [4, 4],
+            [SCANNER_REGISTERS, PREPARER_REGISTERS],
+        )
+    elif SPEC.preparers == 2:
+        gl.warp_specialize(
+            [
+                (scan_chunks, (work, scan, constexpr(SPEC), BORDER_ROWS, constexpr(0))),
+                (prepare_chunks, (work, numbers, sources, constexpr(SPEC), constexpr(0))),
+                (prepare_chunks, (work, numbers, sources, constexpr(SPEC), constexpr(1))),
+            ],
+            [4, 4],
+            [PREPARER_REGISTERS, PREPARER_REGISTERS],
         )
     else:
         gl.warp_specialize(
             [
                 (scan_chunks, (work, scan, constexpr(SPEC), BORDER_ROWS, constexpr(0))),
-                (scan_chunks, (work, scan, constexpr(SPEC), BORDER_ROWS, constexpr(1))),
-                (prepare_chunks, (work, numbers, sources, constexpr(SPEC))),
+                (prepare_chunks, (work, numbers, sources, constexpr(SPEC), constexpr(0))),
             ],
-            [4, 4],
-            [SCANNER_REGISTERS, PREPARER_REGISTERS],
+            [4],
+            [256],
         )

@@ -1,9 +1,9 @@
 """`mean_gradients` for Hopper, in Gluon, for bfloat16 inputs.
 
 Once e and dv are known, the gradients are those of an additive rule, for chunks of any length. So
-this takes a *span* of two chunks at a time, and the scans record half as many states.
+this takes a *span* at a time. Where that is two chunks, the scans record half as many states.
 
-The work is a fixed list of steps that each read up to three tiles, copied in two steps ahead.
+The work is a fixed list of steps that each read up to three tiles, copied in a step or two ahead.
 """
 
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from memlayers.ops.kernels.chunks import CHUNK, SPAN, Chunk, chunk_of, find_piece, find_record
+from memlayers.ops.kernels.chunks import CHUNK, Chunk, chunk_of, find_piece, find_record
 from memlayers.ops.kernels.decay import RUNNING
 from memlayers.ops.kernels.gluon_tiles import (
     OPERAND,
@@ -35,16 +35,13 @@ from memlayers.ops.kernels.gluon_tiles import (
     tile_at,
     tokens_at,
     turned,
+    wait,
     widened,
 )
 from memlayers.ops.kernels.products import two_parts
 from memlayers.ops.kernels.tiles import SIZES, table_row
 
-WARPS, TILE, STAGES = constexpr(8), constexpr(64), constexpr(3)
-NARROW, SQUARE = constexpr(product(8, TILE.value)), constexpr(product(8, SPAN.value))
-BY_ROW = constexpr(gl.SliceLayout(1, NARROW.value))
-NUMBERS = constexpr(gl.BlockedLayout([1], [32], [8], [0]))
-IN_ONE_WARP = constexpr(gl.BlockedLayout([4], [32], [8], [0]))
+TILE = constexpr(64)
 # The weight is folded into the pairs and divided out again, so it must not be zero.
 LEAST_WEIGHT = constexpr(2.0**-60)
 CLEAR_WEIGHT = constexpr(2.0**-6)  # below it, dv may be lost beside the other tokens' in float16
@@ -56,7 +53,7 @@ class Span(NamedTuple):
     chunk: Chunk  # the first
     records: tl.tuple  # `find_record` of the state before it, and of the gradient after it
     sources: tl.tuple
-    ring: tl.tuple  # for each of a step's three tiles, a buffer with STAGES places
+    ring: tl.tuple  # for each of a step's three tiles, a buffer with a place for each stage
     sequences: tensor
 
 
@@ -81,7 +78,7 @@ def span_at(
     SPEC: constexpr,
     SHARED_BY: constexpr = 1,
 ) -> tuple[tensor, tensor]:
-    return tokens_at(x, chunk, first, SPEC.heads, SHARED_BY, WIDTH, TILE, SPAN)
+    return tokens_at(x, chunk, first, SPEC.heads, SHARED_BY, WIDTH, TILE, SPEC.span)
 
 
 @gluon.jit
@@ -93,7 +90,7 @@ def unknown_zero(span: Span, STEP: constexpr) -> tensor:
 
 @gluon.jit
 def tiles_of(span: Span, STEP: constexpr) -> tl.tuple:
-    return [tiles.index(STEP % STAGES + unknown_zero(span, STEP)) for tiles in span.ring]
+    return [tiles.index(STEP % tiles.shape[0] + unknown_zero(span, STEP)) for tiles in span.ring]
 
 
 @gluon.jit
@@ -139,20 +136,15 @@ def copy_step(span: Span, STEP: constexpr, SPEC: constexpr) -> None:
 
 @gluon.jit
 def arrived(span: Span, STEP: constexpr) -> tl.tuple:
-    async_copy.wait_group(STAGES - 2)
+    """This is also the barrier after the last step's products."""
+    async_copy.wait_group(span.ring[0].shape[0] - 2)
     return tiles_of(span, STEP)
-
-
-@gluon.jit
-def wait(totals: tl.tuple, operands: tl.tuple) -> tl.tuple:
-    """`finish` for several sums. The next step's arrival is the barrier."""
-    return warpgroup_mma_wait(0, totals + operands)[: len(totals)]
 
 
 @gluon.jit
 def multiply_readers(span: Span, FIRST: constexpr, WIDTH: constexpr, SPEC: constexpr) -> tl.tuple:
     """dy and, if the rule erases, dv: times eᵀ in a span's first steps, and later times M."""
-    totals = (gl.zeros([SPAN, WIDTH], gl.float32, product(WARPS, WIDTH)),)
+    totals = (gl.zeros([SPEC.span, WIDTH], gl.float32, product(SPEC.warps, WIDTH)),)
     if SPEC.erase:
         totals = totals + totals
     for step in gl.static_range(FIRST, FIRST + SPEC.value_tiles):
@@ -160,7 +152,7 @@ def multiply_readers(span: Span, FIRST: constexpr, WIDTH: constexpr, SPEC: const
         right = turned(tiles[2]) if FIRST == 0 else as_state(tiles[2], SPEC)
         for i in gl.static_range(len(totals)):
             started = started + (start(totals[i], (tiles[i],), (right,), step == FIRST),)
-        copy_step(span, step + 2, SPEC)
+        copy_step(span, step + SPEC.stages - 1, SPEC)
         totals = wait(started, (right,))
     return totals
 
@@ -168,15 +160,16 @@ def multiply_readers(span: Span, FIRST: constexpr, WIDTH: constexpr, SPEC: const
 @gluon.jit
 def multiply_writers(span: Span, FIRST: constexpr, SPEC: constexpr) -> tuple[tensor, tensor]:
     """e times dM; and parts of the sum of M ∘ dM, which are added up meanwhile."""
+    WARPS: constexpr = SPEC.warps
     FLAT: constexpr = coalesced(WARPS, SPEC.key_tile)
     ROWS: constexpr = WARPS * 256 // SPEC.key_tile
-    total = gl.zeros([SPAN, SPEC.key_tile], gl.float32, product(WARPS, SPEC.key_tile))
+    total = gl.zeros([SPEC.span, SPEC.key_tile], gl.float32, product(WARPS, SPEC.key_tile))
     through = gl.zeros([ROWS, SPEC.key_tile], gl.float32, FLAT)
     for step in gl.static_range(FIRST, FIRST + SPEC.value_tiles):
         tiles = arrived(span, step)
         dstate, state = as_state(tiles[1], SPEC), as_state(tiles[2], SPEC)
         started = start(total, (tiles[0],), (dstate,), step == FIRST)
-        copy_step(span, step + 2, SPEC)
+        copy_step(span, step + SPEC.stages - 1, SPEC)
         for top in gl.static_range(0, TILE, ROWS):
             through += widened(state.slice(top, ROWS).load(FLAT)) * widened(
                 dstate.slice(top, ROWS).load(FLAT)
@@ -191,6 +184,7 @@ def narrow_tiles(x: tensor) -> tl.tuple:
     if x.shape[1] == TILE:
         return (x,)
     else:
+        NARROW: constexpr = product(gl.num_warps(), TILE)
         first, second = halves_of(x)
         return gl.convert_layout(first, NARROW, True), gl.convert_layout(second, NARROW, True)
 
@@ -200,15 +194,17 @@ def load_scales(
     table: tensor, strength: tensor, chunk: Chunk, SPEC: constexpr
 ) -> tuple[tensor, tensor, tensor]:
     """The running decay over the whole span, its last value, and each token's weight."""
-    token = gl.arange(0, SPAN, NUMBERS)
-    second = Chunk(chunk.head, chunk.token, chunk.left, chunk.entry + SPEC.heads)
-    first, second = table_row(table, chunk, RUNNING), table_row(table, second, RUNNING)
-    running = gl.load(first + gl.minimum(token, CHUNK - 1))
-    running += gl.load(second + token - CHUNK, (token >= CHUNK) & (chunk.left > CHUNK), 0.0)
-    total = gl.load(first + CHUNK - 1) + gl.load(second + CHUNK - 1, chunk.left > CHUNK, 0.0)
-    weight = gl.full([SPAN], 1.0, gl.float32, NUMBERS)
+    NUMBERS: constexpr = gl.BlockedLayout([1], [32], [SPEC.warps], [0])
+    token, first = gl.arange(0, SPEC.span, NUMBERS), table_row(table, chunk, RUNNING)
+    running, total = gl.load(first + gl.minimum(token, CHUNK - 1)), gl.load(first + CHUNK - 1)
+    if SPEC.paired:
+        second = Chunk(chunk.head, chunk.token, chunk.left, chunk.entry + SPEC.heads)
+        second = table_row(table, second, RUNNING)
+        running += gl.load(second + token - CHUNK, (token >= CHUNK) & (chunk.left > CHUNK), 0.0)
+        total += gl.load(second + CHUNK - 1, chunk.left > CHUNK, 0.0)
+    weight = gl.full([SPEC.span], 1.0, gl.float32, NUMBERS)
     if strength is not None:
-        at, mask = numbers_at(strength, chunk, SPEC, SPAN, NUMBERS)
+        at, mask = numbers_at(strength, chunk, SPEC, SPEC.span, NUMBERS)
         weight = gl.load(at, mask, 1.0).to(gl.float32)
     return running, total, weight
 
@@ -221,7 +217,7 @@ def store_tile(x: tensor, span: Span, KEY: constexpr, tile: tensor, SPEC: conste
 
 @gluon.jit
 def row_sums(x: tensor, tile: tensor) -> tensor:
-    return pinned(gl.sum(x * widened(tile.load(NARROW)), 1))
+    return pinned(gl.sum(x * widened(tile.load(product(gl.num_warps(), TILE))), 1))
 
 
 @gluon.jit
@@ -242,7 +238,7 @@ def finish_keys(
     q, k, w = tiles[0], tiles[1], tiles[2 if OWN_WRITES else 1]
     # Each product runs while the last one's result is used. All at once would spill the registers.
     dq = start(widened(parts[0]), (dscores,), (w,), False)
-    copy_step(span, STEP + 2, SPEC)
+    copy_step(span, STEP + SPEC.stages - 1, SPEC)
     sent = row_sums(parts[2], w)
     dq = wait((dq,), (w,))[0]
     if SPEC.erase:
@@ -282,11 +278,18 @@ def mean_gradients(
     EDGES: constexpr,
 ) -> None:
     """EDGES has a bit for each of `states`; see `find_record`."""
-    WIDE: constexpr = product(WARPS, SPEC.key_tile)
+    SPAN: constexpr = SPEC.span
+    NARROW: constexpr = product(SPEC.warps, TILE)
+    WIDE: constexpr = product(SPEC.warps, SPEC.key_tile)
+    SQUARE: constexpr = product(SPEC.warps, SPAN)
+    BY_ROW: constexpr = gl.SliceLayout(1, NARROW)
+    IN_ONE_WARP: constexpr = gl.BlockedLayout([SPAN // 32], [32], [SPEC.warps], [0])
     PER_TILE: constexpr = 2 * SPEC.value_tiles + SPEC.key_tile // TILE
     tiles = ()
     for _ in gl.static_range(3):
-        tiles = tiles + (gl.allocate_shared_memory(gl.bfloat16, [STAGES, SPAN, TILE], OPERAND),)
+        tiles = tiles + (
+            gl.allocate_shared_memory(gl.bfloat16, [SPEC.stages, SPAN, TILE], OPERAND),
+        )
     dscores = gl.allocate_shared_memory(gl.bfloat16, [1, SPAN, SPAN], OPERAND)
     doverlap = gl.allocate_shared_memory(gl.bfloat16, [1, SPAN, SPAN], OPERAND)
     runnings = gl.allocate_shared_memory(gl.float32, [SPAN], VECTOR)
@@ -295,11 +298,12 @@ def mean_gradients(
     if piece.left <= 0:
         return
     before = find_record(piece, 0, sequences, SPEC, False, EDGES & 1)
-    after = find_record(piece, (piece.left > CHUNK).to(gl.int32), sequences, SPEC, True, EDGES >> 1)
+    last = (piece.left > CHUNK).to(gl.int32) * SPEC.paired
+    after = find_record(piece, last, sequences, SPEC, True, EDGES >> 1)
     span = Span(
         chunk_of(piece, 0, SPEC), (before, after), (inputs, values, states), tiles, sequences
     )
-    for step in gl.static_range(STAGES - 1):
+    for step in gl.static_range(SPEC.stages - 1):
         copy_step(span, step, SPEC)
     running, total, weight = load_scales(table, inputs[3], span.chunk, SPEC)
 

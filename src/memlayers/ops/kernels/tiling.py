@@ -61,6 +61,8 @@ class Spec(NamedTuple):
     warps: int = 4
     stages: int = 1
     scanners: int = 1  # groups of four warps in a fused scan, each with its own tile of the values
+    preparers: int = 1  # such groups that take turns to prepare its chunks
+    overlap: bool = False  # independent products of a step, where registers allow both results
     prefetch: bool = False  # the next chunk, where shared memory has no room for a second stage
     registers: int | None = None  # a limit for each thread, to fit more programs at once
 
@@ -77,6 +79,11 @@ class Spec(NamedTuple):
     @property
     def solve_dtype(self) -> torch.dtype:
         return torch.float32 if self.float32 else torch.float16
+
+    @property
+    def span(self) -> int:
+        """Tokens from one recorded state to the next."""
+        return SPAN if self.paired else CHUNK
 
     @property
     def key_tiles(self) -> int:
@@ -112,9 +119,15 @@ def _tile(dim: int, largest: int) -> int:
     return max(64, min(largest, triton.next_power_of_2(dim)))
 
 
+def _key_tile(spec: Spec, largest: int) -> int:
+    """Three narrow tiles hold 192 channels with no padding."""
+    return _tile(spec.key_dim, 64 if 128 < spec.key_dim <= 192 else largest)
+
+
 @functools.cache
-def paired(spec: Spec) -> Spec:
-    return spec._replace(paired=True)
+def with_spans(spec: Spec) -> Spec:
+    """Narrow states are cheap to record, and three programs of one chunk share a multiprocessor."""
+    return spec._replace(paired=max(spec.key_dim, spec.value_dim) > 64)
 
 
 @functools.cache
@@ -153,7 +166,7 @@ def for_mean_scan(spec: Spec, gpu: Gpu, streams: int, training: bool) -> Spec:
     wide = streams >= 3 and 64 < spec.key_dim <= 128 and spec.value_dim > 64
     crowded = streams >= 3 and spec.key_dim > (192 if streams == 3 else 128)
     return spec._replace(
-        key_tile=_tile(spec.key_dim, 64 if 128 < spec.key_dim <= 192 else 256),
+        key_tile=_key_tile(spec, 256),
         value_tile=_tile(spec.value_dim, 128 if wide else 64),
         warps=8 if wide else 4,
         stages=1 if crowded else 2,
@@ -169,21 +182,29 @@ def for_join(scan: Spec) -> Spec:
 @functools.cache
 def for_gain_scan(spec: Spec, gpu: Gpu) -> Spec:
     lean = spec.float32 or not gpu.roomy
-    tile = _tile(spec.key_dim, 64 if lean or 128 < spec.key_dim <= 192 else 128)
+    tile = _key_tile(spec, 64 if lean else 128)
     return spec._replace(key_tile=tile, warps=8 if tile == 128 else 4)
 
 
 @functools.cache
 def for_gluon_mean_scan(spec: Spec, fused: bool) -> tuple[Spec, ...]:
     """The form for a full GPU comes first, and that for one with room to spare last."""
-    spec = spec._replace(key_tile=_tile(spec.key_dim, 256), value_tile=64, warps=4, stages=1)
-    if fused and spec.key_tile <= 128 and spec.value_tiles % 2 == 0:
-        return spec._replace(scanners=2, registers=168), spec
-    return (spec,)
+    spec = spec._replace(key_tile=_key_tile(spec, 256), value_tile=64, warps=4, stages=1)
+    spec = spec._replace(overlap=spec.erase and spec.key_dim <= 192)
+    if not fused:
+        return (spec,)
+    if spec.key_dim > 128:
+        return (spec._replace(stages=3 if spec.key_dim <= 192 else 2),)
+    # There are registers for a third group of warps: another scanner, or else another preparer.
+    spec = spec._replace(stages=3, registers=168)
+    alone = spec._replace(preparers=2, stages=5 if spec.key_tile == 64 else 3)
+    if spec.value_tiles % 2:
+        return (alone,)
+    return spec._replace(scanners=2, overlap=False), alone
 
 
 @functools.cache
 def for_gluon_gradients(spec: Spec) -> Spec:
-    """Each pass over the values serves one tile of the keys."""
-    tile = _tile(spec.key_dim, 64 if 128 < spec.key_dim <= 192 else 128)
-    return spec._replace(key_tile=tile, value_tile=64, warps=8, stages=1)
+    """Each pass over the values serves one tile of the keys. A warp has 16 tokens."""
+    spec = spec._replace(key_tile=_key_tile(spec, 128), value_tile=64, warps=spec.span // 16)
+    return spec._replace(stages=3) if spec.paired else spec._replace(stages=2, registers=168)
