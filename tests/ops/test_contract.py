@@ -18,6 +18,7 @@ from support.cases import (
     in_parts,
     make_inputs,
     on_backends,
+    with_wide_keys,
 )
 
 SMALL = {"dim": 8, "width": 6}
@@ -64,9 +65,22 @@ def test_rotation_with_less_than_a_decay_for_each_pair(case):
 @on_backends(
     [Case(rule, state=False) for rule in RULES],
     interpreted=[Case(rule, state=False, length=9) for rule in RULES],
+    kernels=with_wide_keys(Case(rule, state=False, length=300) for rule in RULES),
 )
 def test_without_a_state(case):
     assert_matches_reference(case, make_inputs(case))
+
+
+UNREAD_STATES = [Case("delta", state=state, length=300) for state in (False, True)]
+
+
+@on_backends(UNREAD_STATES, kernels=with_wide_keys(UNREAD_STATES))
+def test_a_final_state_that_has_no_gradient(case):
+    def reads(case, inputs):
+        return {"y": call(case, inputs)["y"]}
+
+    inputs = make_inputs(case)
+    case.assert_close(evaluate(case, inputs, reads), expected(case, inputs, function=reads))
 
 
 FILTERS = [
@@ -99,8 +113,8 @@ def test_noise_groups_carry_and_diagnostics(case):
     interpreted=[Case(rule, batch=1, length=length) for rule in RULES[1:] for length in (0, 1)],
     chunked=[replace(EVERYTHING, dynamics="rotation", length=length, batch=4) for length in (0, 1)],
     kernels=[  # around two chunks, which some kernels take at once
-        replace(case, length=length, dtype=torch.bfloat16)
-        for case in EVERY_RULE
+        replace(case, length=length)
+        for case in with_wide_keys(EVERY_RULE)
         for length in (127, 128, 129)
     ],
 )
@@ -120,6 +134,8 @@ SIZES = [(8, 8), (48, 96), (96, 8), (128, 128), (192, 256), (256, 192)]
     [
         *(Case(rule, dim=d, width=m, **ONE_HEAD) for rule in RULES[1:] for d, m in SIZES),
         Case("additive", dim=256, width=256, **ONE_HEAD),
+        Case("additive", "diagonal", dim=176, width=16, **ONE_HEAD),
+        Case("delta", dim=16, width=16, **ONE_HEAD),
         Case("delta", "diagonal", dim=128, width=128, **ONE_HEAD),
         Case("bayesian", "diagonal", dim=256, width=256, **ONE_HEAD),
     ],

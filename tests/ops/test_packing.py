@@ -17,6 +17,7 @@ from support.cases import (
     expected,
     make_inputs,
     on_backends,
+    with_wide_keys,
 )
 
 pytestmark = pytest.mark.usefixtures("stale_memory_is_nan")
@@ -54,13 +55,18 @@ def one_at_a_time(case, inputs):
         for case in PACKS[1::2]
         for backend in ("chunked", "reference")
     ],
+    kernels=with_wide_keys(PACKS),
 )
 def test_each_packed_sequence_is_the_same_as_alone(case):
     inputs = make_inputs(case)
     case.assert_close(evaluate(case, inputs), expected(case, inputs, function=one_at_a_time))
 
 
-@on_backends(WITH_A_TAIL, interpreted=[Case(rule, length=12, borders=(0, 9)) for rule in RULES[1:]])
+@on_backends(
+    WITH_A_TAIL,
+    interpreted=[Case(rule, length=12, borders=(0, 9)) for rule in RULES[1:]],
+    kernels=with_wide_keys(WITH_A_TAIL),
+)
 def test_the_tail_is_never_read_and_gives_zeros(case):
     inputs, end = make_inputs(case), case.borders[-1]
     want = expected(case, inputs)
@@ -89,7 +95,9 @@ SPOILED = [
 
 
 @on_backends(
-    SPOILED, interpreted=[replace(case, length=9, borders=(0, 2, 5, 9)) for case in PACKS[2::3]]
+    SPOILED,
+    interpreted=[replace(case, length=9, borders=(0, 2, 5, 9)) for case in PACKS[2::3]],
+    kernels=with_wide_keys(SPOILED),
 )
 def test_nan_stays_in_its_sequence(case):
     inputs = make_inputs(case)

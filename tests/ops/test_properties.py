@@ -19,6 +19,7 @@ from support.cases import (
     in_parts,
     make_inputs,
     on_backends,
+    with_wide_keys,
 )
 
 pytestmark = pytest.mark.usefixtures("stale_memory_is_nan")
@@ -114,7 +115,7 @@ def test_usual_heads_cut_anywhere_in_float32(case, data):
     check(data, case, EXTREMES, in_parts(data.draw(places(case.length, max_size=1), label="cuts")))
 
 
-@on_backends(USUAL, interpreted=USUAL[1:2])
+@on_backends(USUAL, interpreted=USUAL[1:2], kernels=with_wide_keys(USUAL))
 @few
 @given(data=st.data())
 def test_usual_heads_packed_in_any_way(case, data):

@@ -67,6 +67,16 @@ def on_backends(cases, *, interpreted=(), chunked=(), kernels=()):
     return pytest.mark.parametrize("case", chosen, ids=str)
 
 
+def with_wide_keys(cases):
+    """Those with scalar decay, for the kernels that take two chunks at once or three key tiles."""
+    return [
+        replace(case, dim=dim, dtype=torch.bfloat16)
+        for case in cases
+        for dim in ((96, 144) if case.rule == "delta" else (96,))
+        if case.dynamics == "scalar" and not case.diagnostics
+    ]
+
+
 def make_inputs(case, seed=0):
     """The call's tensors by name, with the state as "mean" and "cov"."""
     generator = torch.Generator().manual_seed(seed)

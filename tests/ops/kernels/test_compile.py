@@ -18,7 +18,8 @@ HOPPER, SMALLEST = (90, 227 * 1024), (86, 99 * 1024)
     [
         (HOPPER, ("bayesian", "scalar", 128, "bfloat16")),
         (HOPPER, ("bayesian", "rotation", 256, "bfloat16")),
-        (HOPPER, ("additive", "scalar", 128, "bfloat16")),
+        (HOPPER, ("additive", "scalar", 64, "bfloat16")),
+        (HOPPER, ("delta", "scalar", 192, "bfloat16")),  # within 1 KB of the limit
         (HOPPER, ("delta", "diagonal", 192, "bfloat16")),
         (SMALLEST, ("bayesian", "diagonal", 256, "bfloat16")),
         (SMALLEST, ("delta", "scalar", 256, "float16")),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.cases import DEVICE, Case, assert_matches_reference, make_inputs
+from support.cases import DEVICE, Case, assert_matches_reference, make_inputs, with_wide_keys
 
 pytest.importorskip("triton")
 
@@ -34,17 +34,16 @@ def short_pieces(monkeypatch):
     assert all(cut)
 
 
+CUT = [
+    Case("additive", length=400, **SHAPE),
+    Case("delta", length=480, borders=(0, 30, 30, 470), **SHAPE),
+    Case("delta", "diagonal", length=400, **SHAPE),
+    Case("bayesian", length=290, **SHAPE),
+]
+
+
 @pytest.mark.parametrize("log_decay", [0.0, -1.0], ids=["remembers", "forgets"])
-@pytest.mark.parametrize(
-    "case",
-    [
-        Case("additive", length=400, **SHAPE),
-        Case("delta", length=480, borders=(0, 30, 30, 470), **SHAPE),
-        Case("delta", "diagonal", length=400, **SHAPE),
-        Case("bayesian", length=290, **SHAPE),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("case", CUT + (with_wide_keys(CUT) if DEVICE == "cuda" else []), ids=str)
 def test_pieces_match_the_token_loop(case, log_decay):
     inputs = make_inputs(case)
     inputs["log_decay"].fill_(log_decay)
