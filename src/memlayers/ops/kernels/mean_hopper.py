@@ -211,35 +211,18 @@ def step(
         result = scaled(result, table, WRITE, SPEC)
         if SPEC.erase:
             fitted, largest = fit_rows(result)
-            solved = start(zero, (fitted,), (solve,))
-            if not SPEC.overlap:
-                result = finish(solved, (fitted,)) * largest
-        result = start(result, (turned(values),), (scores,), SPEC.overlap)
-        if not SPEC.overlap:
-            result = finish(result, (values,))
-        dy = scaled(widened(turned(values).load(NARROW)), table, READ, SPEC)
-        # Packed here, it is worked out while the products run.
-        lefts = (left(packed(dy) if SPEC.overlap else dy, WIDE),)
-        if SPEC.overlap:
-            solved, result = finish_all((solved, result), (fitted, values))
-            result += solved * largest
+            result = finish(start(zero, (fitted,), (solve,)), (fitted,)) * largest
+        result = finish(start(result, (turned(values),), (scores,), False), (values,))
+        lefts = (left(scaled(widened(turned(values).load(NARROW)), table, READ, SPEC), WIDE),)
         rights = (queries,)
         if SPEC.erase:
             lefts, rights = lefts + (left(scaled(-result, table, READ, SPEC), WIDE),), (queries, k)
     else:
-        if SPEC.overlap:
-            solved = start(zero, (fitted,), (turned(solve),))
         lefts = (left(errors, NARROW),)
         result = start(scaled(result, table, READ, SPEC), lefts, (turned(scores),), False)
-        if SPEC.overlap:
-            solved, result = finish_all((solved, result), lefts + (fitted,))
-            result = packed(result)
-        else:
-            result = packed(finish(result, lefts))
-            if SPEC.erase:
-                solved = finish(start(zero, (fitted,), (turned(solve),)), (fitted,))
+        result = packed(finish(result, lefts))
         if SPEC.erase:
-            errors = solved * largest
+            errors = finish(start(zero, (fitted,), (turned(solve),)), (fitted,)) * largest
             high, low = two_parts(scaled(errors, table, WRITE, SPEC))
             lefts, rights = (left(low, WIDE), left(high, WIDE)), (w, w)
             if len(ready) == 8:

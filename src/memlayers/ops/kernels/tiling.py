@@ -62,7 +62,6 @@ class Spec(NamedTuple):
     stages: int = 1
     scanners: int = 1  # groups of four warps in a fused scan, each with its own tile of the values
     preparers: int = 1  # such groups that take turns to prepare its chunks
-    overlap: bool = False  # independent products of a step, where registers allow both results
     prefetch: bool = False  # the next chunk, where shared memory has no room for a second stage
     registers: int | None = None  # a limit for each thread, to fit more programs at once
 
@@ -190,7 +189,6 @@ def for_gain_scan(spec: Spec, gpu: Gpu) -> Spec:
 def for_gluon_mean_scan(spec: Spec, fused: bool) -> tuple[Spec, ...]:
     """The form for a full GPU comes first, and that for one with room to spare last."""
     spec = spec._replace(key_tile=_key_tile(spec, 256), value_tile=64, warps=4, stages=1)
-    spec = spec._replace(overlap=spec.erase and spec.key_dim <= 192)
     if not fused:
         return (spec,)
     if spec.key_dim > 128:
@@ -200,7 +198,7 @@ def for_gluon_mean_scan(spec: Spec, fused: bool) -> tuple[Spec, ...]:
     alone = spec._replace(preparers=2, stages=5 if spec.key_tile == 64 else 3)
     if spec.value_tiles % 2:
         return (alone,)
-    return spec._replace(scanners=2, overlap=False), alone
+    return spec._replace(scanners=2), alone
 
 
 @functools.cache
