@@ -22,8 +22,9 @@ HOPPER, SMALLEST = (90, 227 * 1024), (86, 99 * 1024)
         (HOPPER, ("delta", "scalar", 192, "bfloat16")),  # within 1 KB of the limit
         (HOPPER, ("delta", "diagonal", 192, "bfloat16")),
         (SMALLEST, ("bayesian", "diagonal", 64, "bfloat16")),
-        (SMALLEST, ("additive", "scalar", 96, "float32")),
-        # These take minutes, so they go with the GPU tests that follow every change of a kernel.
+        (SMALLEST, ("additive", "scalar", 64, "float32")),
+        # These are slow, so they go with the GPU tests that follow every change of a kernel.
+        pytest.param(SMALLEST, ("additive", "scalar", 96, "float32"), marks=pytest.mark.gpu),
         pytest.param(SMALLEST, ("bayesian", "diagonal", 256, "bfloat16"), marks=pytest.mark.gpu),
         pytest.param(SMALLEST, ("delta", "scalar", 256, "float16"), marks=pytest.mark.gpu),
     ],
